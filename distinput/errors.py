@@ -1,0 +1,43 @@
+"""The errors that distinput raises, and the check behind most `ValueError`s."""
+
+import operator
+from typing import Any
+
+
+class DistinputError(Exception):
+    """The base of every error that is not a bad argument."""
+
+
+class ShardingError(DistinputError):
+    """The policy cannot shard this pipeline."""
+
+
+class DataError(DistinputError):
+    """A bad record or a failing user function. The message has its place and its traceback."""
+
+
+class CheckpointError(DistinputError):
+    """A checkpoint is damaged, or was not made by this pipeline over these files."""
+
+
+class StallError(DistinputError):
+    """A wait passed its deadline. Nothing was consumed, so the call can be made again."""
+
+
+class WorkerError(DistinputError):
+    """An actor died, and may not be restarted."""
+
+
+class OutOfRangeError(DistinputError):
+    """`get_next` was called at the end of the data."""
+
+
+def check_int(name: str, value: Any, minimum: int | None = None) -> int:
+    """Return `value` as an int, or say what is wrong with the argument `name`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        bound = "greater than zero" if minimum == 1 else f"at least {minimum}"
+        raise ValueError(f"{name} must be {bound}.")
+    return number

@@ -1,0 +1,79 @@
+"""What a file format gives the pipeline."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distinput.formats.files import File
+from distinput.nest import Nest
+
+
+class Records(NamedTuple):
+    """Consecutive records of one file; at least one.
+
+    `data` is a list with an element for each record, or a nest of columns. A column is an array
+    whose first axis is the record (`object` for str and bytes), or a `Ragged` whose rows are cells
+    of varying length. `positions` (int64, rising) holds where each record starts.
+    """
+
+    data: list[Nest] | Nest
+    positions: np.ndarray
+
+
+class BadRecord(Exception):
+    """The record at `position` cannot be read. The message gives the cause, not the file."""
+
+    def __init__(self, position: int, cause: str):
+        super().__init__(position, cause)
+        self.position = position
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+class Format(ABC):
+    """Reads one kind of file. It is picklable, and holds no open file between calls.
+
+    A *position* names a record within its file, however the file is cut: a byte offset (after
+    decompression) or a row number. The start of a file is position 0.
+    """
+
+    name: str  # of the `Dataset` method, such as "from_csv"
+
+    def prepare(self, files: tuple[File, ...]) -> None:  # noqa: B027
+        """Settle what all files must share, such as the schema, so that every worker agrees on it.
+
+        Called once, before the format is read from or pickled. Raises `DataError`.
+        """
+
+    @abstractmethod
+    def spec(self) -> Nest:
+        """A nest of `ArraySpec` for one record, or `None` if only a record can tell."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The arguments that decide what is read, as JSON-able data. A checkpoint must match them."""
+
+    def can_cut(self, file: File) -> bool:
+        """Whether reading can begin in the middle of `file` without reading what comes before."""
+        return not file.compression
+
+    @abstractmethod
+    def align(self, file: File, byte: int) -> int:
+        """The position of a record boundary near `byte`, which may be the end. It never falls as `byte` rises."""
+
+    @abstractmethod
+    def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
+        """The records whose position is in `[start, stop)`, in blocks of bounded size.
+
+        `start` is 0, a result of `align`, or the position of a record. `stop` is `None` or a result
+        of `align`. A bad record that can be stepped over is yielded in its place. One that cannot is
+        raised, after all records before it were yielded.
+        """
+
+    @abstractmethod
+    def locate(self, file: File, position: int) -> str:
+        """The record as a person would look for it, such as "line 17". Called only for errors."""

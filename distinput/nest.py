@@ -1,0 +1,69 @@
+"""Nests: tuples, named tuples and dicts, in their own order. All else, a list too, is a leaf."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import itemgetter
+from typing import Any
+
+Nest = Any
+
+
+def leaves(nest: Nest) -> list[Any]:
+    if isinstance(nest, dict):
+        nest = tuple(nest.values())
+    if isinstance(nest, tuple):
+        return [leaf for child in nest for leaf in leaves(child)]
+    return [nest]
+
+
+def map_leaves(fn: Callable[[Any], Any], nest: Nest) -> Nest:
+    if isinstance(nest, dict):
+        return {key: map_leaves(fn, child) for key, child in nest.items()}
+    if isinstance(nest, tuple):
+        return _tuple_like(nest, [map_leaves(fn, child) for child in nest])
+    return fn(nest)
+
+
+def map_across(fn: Callable[[Sequence[Any]], Any], nests: Sequence[Nest]) -> Nest:
+    """Call `fn` on each leaf's values in all of `nests`. Raises `ValueError` if structures differ."""
+    first = nests[0]
+    kinds = set(map(type, nests))
+    if isinstance(first, dict | tuple):
+        family = dict if isinstance(first, dict) else tuple
+        if all(issubclass(kind, family) for kind in kinds) and len(set(map(len, nests))) == 1:
+            if isinstance(first, tuple):
+                return _tuple_like(first, [map_across(fn, column) for column in zip(*nests, strict=True)])
+            try:
+                columns = {key: list(map(itemgetter(key), nests)) for key in first}
+            except KeyError:
+                pass
+            else:
+                return {key: map_across(fn, column) for key, column in columns.items()}
+    elif not any(issubclass(kind, dict | tuple) for kind in kinds):
+        return fn(nests)
+    other = next(nest for nest in nests if _outline(nest) != _outline(first))
+    raise ValueError(f"Structures differ: {describe(first)} and {describe(other)}.")
+
+
+def unzip(split: Callable[[Any], Iterable[Any]], nest: Nest) -> Iterable[Nest]:
+    """Cut every leaf into equally many values with `split`, and give a nest for each position."""
+    if isinstance(nest, dict):
+        children = [unzip(split, child) for child in nest.values()]
+        return map(dict, map(zip, repeat(tuple(nest)), zip(*children, strict=True)))
+    if isinstance(nest, tuple):
+        rows = zip(*[unzip(split, child) for child in nest], strict=True)
+        return map(nest._make, rows) if hasattr(nest, "_make") else rows
+    return split(nest)
+
+
+def describe(nest: Nest) -> str:
+    """The structure without its data, such as `{'x': *, 'y': (*, *)}`."""
+    return repr(map_leaves(lambda _: ..., nest)).replace("Ellipsis", "*")
+
+
+def _outline(nest: Nest) -> Any:
+    return set(nest) if isinstance(nest, dict) else len(nest) if isinstance(nest, tuple) else None
+
+
+def _tuple_like(model: tuple[Any, ...], children: list[Any]) -> tuple[Any, ...]:
+    return model._make(children) if hasattr(model, "_make") else tuple(children)

@@ -1,0 +1,1 @@
+"""The Ray runtime: the actors, and the path from them to the trainer."""

@@ -1,0 +1,1 @@
+"""Sharding: which worker runs what, and which replica gets which rows. Nothing here knows Ray."""

@@ -1,0 +1,48 @@
+"""What a distributed dataset yields."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distinput.nest import Nest, leaves
+
+
+class PerReplica:
+    """One value for each replica. A step also has `count` and `masks`."""
+
+    __slots__ = ("_masks", "count", "values")
+
+    def __init__(self, values: Iterable[Nest], count: Any = None, masks: tuple[Any, ...] | None = None):
+        self.values = tuple(values)
+        self.count = count
+        self._masks = masks
+
+    @property
+    def masks(self) -> tuple[Any, ...]:
+        """For each replica, which rows are real."""
+        return self._masks or tuple(map(full_mask, self.values))
+
+    def __repr__(self) -> str:
+        count = "" if self.count is None else f", count={self.count}"
+        return f"PerReplica({self.values!r}{count})"
+
+
+class ReplicaStep(NamedTuple):
+    """One replica's part of a step. `count` is over all replicas."""
+
+    value: Nest
+    mask: Any
+    count: Any
+
+
+def rows_in(value: Nest) -> int | None:
+    """The length of the batch axis that all leaves share, or `None` if they share none."""
+    sizes = {leaf.shape[0] if getattr(leaf, "shape", ()) else None for leaf in leaves(value)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def full_mask(value: Nest) -> np.ndarray:
+    """The mask of a value that is not padded. An element without a batch axis counts as one row."""
+    rows = 0 if value is None else rows_in(value)
+    return np.ones(1 if rows is None else rows, bool)
