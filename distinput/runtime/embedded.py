@@ -1,0 +1,320 @@
+"""This process's connection to Ray, and the private Ray that distinput starts when there is none.
+
+The embedded Ray runs under a keeper process (`_keep_node`), not under the driver. So its settings hold
+whatever the driver has imported, it outlives the thread that started it, and somebody is left to tidy
+up after a killed driver. Ray is imported late, so that driver and keeper load it side by side.
+"""
+
+import atexit
+import ctypes
+import logging
+import os
+import secrets
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from distinput.errors import DistinputError, StallError
+
+_LOOPBACK = "127.0.0.1"
+_NODE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by connecting to a public one.
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_MAX_TEMP_ROOT_LENGTH = 40  # Ray's socket paths must fit in 103 bytes.
+_MAX_PRESTARTED_WORKERS = 8
+_PRINT_DELAY = 0.3  # Seconds in which Ray forwards an actor's output.
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Address:
+    """What another process needs to join a Ray. It holds the token, so keep it out of logs and files."""
+
+    gcs: str
+    session: str
+    namespace: str
+    token: str | None = field(repr=False)
+
+
+_lock = threading.RLock()
+_holders = 0
+_teardown = ExitStack()  # Undoes what this module did; empty under a Ray that the user connected.
+
+
+def acquire(timeout: float = 600.0) -> None:
+    """Use the running Ray, or the cluster in `RAY_ADDRESS`, or else start a private one."""
+    global _holders
+    with _lock:
+        if not _is_connected():
+            with _new_connection() as undo:
+                cluster = os.environ.get("RAY_ADDRESS") or "local"
+                if cluster == "local":
+                    _start_embedded(undo, timeout)
+                else:
+                    _connect(undo, cluster, timeout)
+        _holders += 1
+
+
+def release() -> None:
+    """Let go of Ray. The last holder undoes whatever `acquire` did."""
+    global _holders
+    with _lock:
+        _holders = max(_holders - 1, 0)
+        if not _holders:
+            _teardown.close()
+
+
+def address() -> Address:
+    """The address of the Ray that this process is connected to."""
+    if not _is_connected():
+        raise DistinputError("This process is not connected to Ray; the strategy may be closed.")
+    import ray
+    from ray._raylet import AuthenticationTokenLoader
+
+    context = ray.get_runtime_context()
+    token = AuthenticationTokenLoader.instance().get_raw_token() or None
+    return Address(context.gcs_address, context.get_session_name(), context.namespace, token)
+
+
+def join(address: Address, timeout: float = 600.0) -> None:
+    """Connect this process to the Ray at `address` until it exits, unless it is connected already."""
+    global _holders
+    import ray
+
+    with _lock:
+        if not _is_connected():
+            with _new_connection() as undo:
+                _use_token(undo, address.token)
+                _connect(undo, address.gcs, timeout, namespace=address.namespace)
+            _holders += 1
+        elif ray.get_runtime_context().get_session_name() != address.session:
+            raise DistinputError(f"This process is connected to another Ray than the one at {address.gcs}.")
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and __import__("ray").is_initialized()
+
+
+@contextmanager
+def _new_connection() -> Iterator[ExitStack]:
+    """Collect the steps that undo a connection, and take them at once if making it fails."""
+    _teardown.close()  # Something is left only if the user called `ray.shutdown()` on our connection.
+    with ExitStack() as undo:
+        yield undo
+        _teardown.push(undo.pop_all())
+
+
+def _start_embedded(undo: ExitStack, timeout: float) -> None:
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    fits = len(os.fsencode(os.path.abspath(root))) <= _MAX_TEMP_ROOT_LENGTH and os.path.isdir(root)
+    folder = Path(tempfile.mkdtemp(prefix="distinput-", dir=root if fits else "/tmp")).absolute()
+    undo.callback(shutil.rmtree, folder, ignore_errors=True)
+
+    token = secrets.token_hex(32)
+    environment = {**os.environ, **_NODE_ENVIRONMENT, **_token_environment(token)}
+    for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
+        environment.pop(name, None)
+    program = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as e; e._keep_node(*sys.argv[1:3])"
+    with open(folder / "keeper.log", "wb") as log:
+        keeper = subprocess.Popen(
+            [sys.executable, "-c", program, folder, str(os.getpid()), *_import_path()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the driver, which may well go on afterwards.
+        )
+    undo.callback(keeper.communicate, b"stop")
+    _use_token(undo, token)
+
+    assert keeper.stdout is not None
+    if not _is_readable(keeper.stdout, timeout):
+        keeper.terminate()
+        raise StallError(f"Waited {timeout:g} s for the embedded Ray to start.")
+    gcs = keeper.stdout.readline().decode().strip()
+    if not gcs:
+        raise DistinputError(f"The embedded Ray did not start:\n{(folder / 'keeper.log').read_text()}")
+    _connect(undo, gcs, timeout)
+    undo.callback(_await_prints, folder)
+
+
+def _connect(undo: ExitStack, gcs: str, timeout: float, **options: Any) -> None:
+    """Call `ray.init`, without its messages and with this process's signal handler left as it was."""
+    import ray
+    from ray._private import ray_constants
+    from ray._private.worker import global_worker
+    from ray._raylet import is_localhost, parse_address
+
+    endpoint = None if "://" in gcs else parse_address(gcs)
+    if endpoint:
+        try:  # Ray itself would retry for many minutes.
+            socket.create_connection((endpoint[0], int(endpoint[1])), timeout).close()
+        except OSError as error:
+            raise DistinputError(f"No Ray answers at {gcs} ({error}); it may have shut down.") from error
+
+    with ExitStack() as restore:
+        if endpoint and is_localhost(endpoint[0]):
+            # The cluster is this machine: look for no outward address, and share code by path, not by upload.
+            local = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+            _override(restore, vars(ray_constants), local)
+            # Workers put each entry at the front of their path in turn.
+            options["job_config"] = ray.job_config.JobConfig(_py_driver_sys_path=_import_path()[::-1])
+        _override(restore, vars(ray._private.utils), {"set_sigterm_handler": lambda handler: None})
+        _override(restore, vars(ray_constants), {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True})
+        _override(restore, os.environ, {"PYTHONBREAKPOINT": None})
+        logger = logging.getLogger("ray")
+        restore.callback(logger.setLevel, logger.level)
+        undo.callback(lambda: global_worker.node is node and ray.shutdown())
+        try:
+            ray.init(gcs, logging_level=logging.ERROR, **options)
+        finally:
+            node = global_worker.node  # The user may later put a connection of their own in its place.
+
+
+def _token_environment(token: str | None) -> dict[str, str]:
+    return {"RAY_AUTH_MODE": "token" if token else "disabled", "RAY_AUTH_TOKEN": token or ""}
+
+
+def _use_token(undo: ExitStack, token: str | None) -> None:
+    undo.callback(_reload_settings)
+    _override(undo, os.environ, _token_environment(token))
+    _reload_settings()
+
+
+def _reload_settings() -> None:
+    """Ray reads its settings and its token from the environment once, and then remembers them."""
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    if not _is_connected():
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:
+    """Change `settings` until `undo` closes. `None` stands for an absent entry."""
+
+    def assign(name: str, value: Any) -> None:
+        if value is None:
+            settings.pop(name, None)
+        else:
+            settings[name] = value
+
+    for name, value in values.items():
+        undo.callback(assign, name, settings.get(name))
+        assign(name, value)
+
+
+def _import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def _is_readable(pipe: Any, timeout: float) -> bool:
+    return bool(select.select([pipe], [], [], timeout)[0])
+
+
+def _await_prints(folder: Path) -> None:
+    """Let what an actor has only just printed reach the driver."""
+    last_print = max((log.stat().st_mtime for log in folder.glob("session_latest/logs/worker-*")), default=0)
+    time.sleep(min(max(last_print + _PRINT_DELAY - time.time(), 0), _PRINT_DELAY))
+
+
+def _forget_in_forked_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _teardown.pop_all()
+
+
+os.register_at_fork(after_in_child=_forget_in_forked_child)
+atexit.register(_teardown.close)
+
+
+def _keep_node(folder: str, driver_pid: str) -> None:
+    """The keeper process: run a Ray node until the driver says stop or dies, then remove every trace."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay ours to find.
+    report = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        os.write(report, f"{_start_node(folder)}\n".encode())
+        # A fork of the driver holds the pipe open, so the pipe alone cannot tell that the driver died.
+        while os.getppid() == int(driver_pid) and not _is_readable(sys.stdin, 0.2):
+            pass
+    except Exception:
+        logging.exception("Starting Ray failed.")
+        os.close(report)
+        sys.stdin.read(1)  # The driver reads the log before it says stop.
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _kill_descendants()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _start_node(folder: str) -> str:
+    """Start only the parts of a Ray head that actors need, and return its address."""
+    from ray import _raylet
+    from ray._private import services
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+    from ray._private.resource_isolation_config import ResourceIsolationConfig
+
+    class NodeWithoutDashboard(Node):
+        def start_api_server(self, **_: Any) -> None:
+            # Even with the dashboard off, this would start a process that probes cloud metadata addresses.
+            # The raylet waits to learn the ports of the dashboard's agent; -1 says that there are none.
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                _raylet.persist_port(self._session_dir, self._node_id, vars(_raylet)[f"{port}_PORT_NAME"], -1)
+
+    raylet_flags = {
+        "--dashboard_agent_command": "sh -c cat",  # The raylet insists on one; this idles until it ends.
+        # At four times this many workers, Ray prints a warning; actors that ask for no CPU soon get there.
+        "--maximum_startup_concurrency": 256,
+        "--num_prestart_python_workers": min(os.cpu_count() or 1, _MAX_PRESTARTED_WORKERS),
+    }
+    start_process: Callable[..., Any] = services.start_ray_process
+
+    def start_with_flags(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        for flag, value in raylet_flags.items():
+            command = [f"{flag}={value}" if word.startswith(f"{flag}=") else word for word in command]
+        return start_process(command, *args, **kwargs)
+
+    vars(services)["start_ray_process"] = start_with_flags
+    parameters = RayParams(
+        node_ip_address=_LOOPBACK,
+        temp_dir=folder,
+        session_name=f"session_{secrets.token_hex(4)}",
+        no_monitor=True,
+        resources={"TPU": 0},  # Ray describes a TPU by asking a cloud metadata address.
+        resource_isolation_config=ResourceIsolationConfig(),
+        _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
+    )
+    return NodeWithoutDashboard(parameters, head=True, shutdown_at_exit=False).gcs_address
+
+
+def _kill_descendants() -> None:
+    import ray  # noqa: F401 - puts the psutil that it bundles on the path
+
+    psutil = __import__("psutil")
+    keeper = psutil.Process()
+    # Ray's daemons and workers go first. What a worker started gets a moment to notice and tidy up, as
+    # the process does that unlinks shared memory for `multiprocessing`.
+    doomed = [process for child in keeper.children() for process in (child, *child.children())]
+    grace_ends = time.monotonic() + 1
+    while survivors := keeper.children(recursive=True):
+        for process in doomed if time.monotonic() < grace_ends else survivors:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(survivors, timeout=0.02)
