@@ -7,10 +7,11 @@ up after a killed driver. Ray is imported late, so that driver and keeper load i
 
 import atexit
 import ctypes
+import importlib
 import logging
 import os
 import secrets
-import select
+import selectors
 import shutil
 import signal
 import socket
@@ -35,6 +36,7 @@ _NODE_ENVIRONMENT = {
 _MAX_TEMP_ROOT_LENGTH = 40  # Ray's socket paths must fit in 103 bytes.
 _MAX_PRESTARTED_WORKERS = 8
 _PRINT_DELAY = 0.3  # Seconds in which Ray forwards an actor's output.
+_STOP_TIMEOUT = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -81,10 +83,9 @@ def address() -> Address:
     if not _is_connected():
         raise DistinputError("This process is not connected to Ray; the strategy may be closed.")
     import ray
-    from ray._raylet import AuthenticationTokenLoader
 
     context = ray.get_runtime_context()
-    token = AuthenticationTokenLoader.instance().get_raw_token() or None
+    token = _ray_core().AuthenticationTokenLoader.instance().get_raw_token() or None
     return Address(context.gcs_address, context.get_session_name(), context.namespace, token)
 
 
@@ -104,7 +105,12 @@ def join(address: Address, timeout: float = 600.0) -> None:
 
 
 def _is_connected() -> bool:
-    return "ray" in sys.modules and __import__("ray").is_initialized()
+    return "ray" in sys.modules and importlib.import_module("ray").is_initialized()
+
+
+def _ray_core() -> Any:
+    """Ray's compiled module, whose type stubs leave out what is needed here."""
+    return importlib.import_module("ray._raylet")
 
 
 @contextmanager
@@ -127,35 +133,45 @@ def _start_embedded(undo: ExitStack, timeout: float) -> None:
     for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
         environment.pop(name, None)
     program = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as e; e._keep_node(*sys.argv[1:3])"
-    with open(folder / "keeper.log", "wb") as log:
-        keeper = subprocess.Popen(
-            [sys.executable, "-c", program, folder, str(os.getpid()), *_import_path()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the driver, which may well go on afterwards.
-        )
-    undo.callback(keeper.communicate, b"stop")
+    log = undo.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    keeper = subprocess.Popen(
+        [sys.executable, "-c", program, folder, str(os.getpid()), *_import_path()],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        env=environment,
+        start_new_session=True,  # Ctrl-C is for the driver, which may well go on afterwards.
+    )
+    undo.callback(_stop, keeper)
     _use_token(undo, token)
 
     assert keeper.stdout is not None
-    if not _is_readable(keeper.stdout, timeout):
-        keeper.terminate()
-        raise StallError(f"Waited {timeout:g} s for the embedded Ray to start.")
-    gcs = keeper.stdout.readline().decode().strip()
+    with keeper.stdout as report, selectors.DefaultSelector() as selector:
+        selector.register(report, selectors.EVENT_READ)
+        if not selector.select(timeout):
+            raise StallError(f"Waited {timeout:g} s for the embedded Ray to start.")
+        gcs = report.readline().decode().strip()
     if not gcs:
-        raise DistinputError(f"The embedded Ray did not start:\n{(folder / 'keeper.log').read_text()}")
+        log.seek(0)
+        raise DistinputError(f"The embedded Ray did not start:\n{log.read()}")
     _connect(undo, gcs, timeout)
     undo.callback(_await_prints, folder)
+
+
+def _stop(keeper: subprocess.Popen[bytes]) -> None:
+    keeper.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        keeper.wait(_STOP_TIMEOUT)
+    keeper.kill()  # Ray's daemons die with it.
+    keeper.wait()
 
 
 def _connect(undo: ExitStack, gcs: str, timeout: float, **options: Any) -> None:
     """Call `ray.init`, without its messages and with this process's signal handler left as it was."""
     import ray
+    from ray._common.network_utils import is_localhost, parse_address
     from ray._private import ray_constants
     from ray._private.worker import global_worker
-    from ray._raylet import is_localhost, parse_address
 
     endpoint = None if "://" in gcs else parse_address(gcs)
     if endpoint:
@@ -195,11 +211,9 @@ def _use_token(undo: ExitStack, token: str | None) -> None:
 
 def _reload_settings() -> None:
     """Ray reads its settings and its token from the environment once, and then remembers them."""
-    from ray._raylet import AuthenticationTokenLoader, Config
-
     if not _is_connected():
-        Config.initialize("")
-        AuthenticationTokenLoader.instance().reset_cache()
+        _ray_core().Config.initialize("")
+        _ray_core().AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:
@@ -220,10 +234,6 @@ def _import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
-def _is_readable(pipe: Any, timeout: float) -> bool:
-    return bool(select.select([pipe], [], [], timeout)[0])
-
-
 def _await_prints(folder: Path) -> None:
     """Let what an actor has only just printed reach the driver."""
     last_print = max((log.stat().st_mtime for log in folder.glob("session_latest/logs/worker-*")), default=0)
@@ -241,7 +251,7 @@ atexit.register(_teardown.close)
 
 
 def _keep_node(folder: str, driver_pid: str) -> None:
-    """The keeper process: run a Ray node until the driver says stop or dies, then remove every trace."""
+    """The keeper process: run a Ray node until the driver ends it or dies, then remove every trace."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay ours to find.
@@ -249,13 +259,10 @@ def _keep_node(folder: str, driver_pid: str) -> None:
     os.dup2(2, 1)
     try:
         os.write(report, f"{_start_node(folder)}\n".encode())
-        # A fork of the driver holds the pipe open, so the pipe alone cannot tell that the driver died.
-        while os.getppid() == int(driver_pid) and not _is_readable(sys.stdin, 0.2):
-            pass
+        while os.getppid() == int(driver_pid):  # Not a pipe: a fork of the driver would hold that open.
+            time.sleep(0.2)
     except Exception:
         logging.exception("Starting Ray failed.")
-        os.close(report)
-        sys.stdin.read(1)  # The driver reads the log before it says stop.
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill_descendants()
@@ -265,19 +272,29 @@ def _keep_node(folder: str, driver_pid: str) -> None:
 
 def _start_node(folder: str) -> str:
     """Start only the parts of a Ray head that actors need, and return its address."""
-    from ray import _raylet
     from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
 
-    class NodeWithoutDashboard(Node):
+    core = _ray_core()
+
+    class LeanNode(Node):
         def start_api_server(self, **_: Any) -> None:
             # Even with the dashboard off, this would start a process that probes cloud metadata addresses.
             # The raylet waits to learn the ports of the dashboard's agent; -1 says that there are none.
             for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                _raylet.persist_port(self._session_dir, self._node_id, vars(_raylet)[f"{port}_PORT_NAME"], -1)
+                core.persist_port(self._session_dir, self._node_id, getattr(core, f"{port}_PORT_NAME"), -1)
 
+        def start_ray_processes(self) -> None:
+            super().start_ray_processes()
+            while not self.get_gcs_client().get_all_node_info():  # Ray's own wait looks only once a second.
+                if self.dead_processes():
+                    errors = (log.read_text() for log in Path(self.get_logs_dir_path()).glob("*.err"))
+                    raise RuntimeError("".join(errors))
+                time.sleep(0.02)
+
+    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]  # Slow, and of no use here.
     raylet_flags = {
         "--dashboard_agent_command": "sh -c cat",  # The raylet insists on one; this idles until it ends.
         # At four times this many workers, Ray prints a warning; actors that ask for no CPU soon get there.
@@ -292,6 +309,7 @@ def _start_node(folder: str) -> str:
         return start_process(command, *args, **kwargs)
 
     vars(services)["start_ray_process"] = start_with_flags
+    config: dict[str, Any] = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
     parameters = RayParams(
         node_ip_address=_LOOPBACK,
         temp_dir=folder,
@@ -299,15 +317,14 @@ def _start_node(folder: str) -> str:
         no_monitor=True,
         resources={"TPU": 0},  # Ray describes a TPU by asking a cloud metadata address.
         resource_isolation_config=ResourceIsolationConfig(),
-        _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
+        _system_config=config,
     )
-    return NodeWithoutDashboard(parameters, head=True, shutdown_at_exit=False).gcs_address
+    return LeanNode(parameters, head=True, shutdown_at_exit=False).gcs_address
 
 
 def _kill_descendants() -> None:
-    import ray  # noqa: F401 - puts the psutil that it bundles on the path
-
-    psutil = __import__("psutil")
+    importlib.import_module("ray")  # Puts the psutil that it bundles on the path.
+    psutil = importlib.import_module("psutil")
     keeper = psutil.Process()
     # Ray's daemons and workers go first. What a worker started gets a moment to notice and tidy up, as
     # the process does that unlinks shared memory for `multiprocessing`.
