@@ -1,0 +1,165 @@
+"""WebDataset tar files: neighbouring members whose names differ only in extension form a sample."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+
+from distinput.formats.base import BadRecord, Format, Records
+from distinput.formats.files import File
+from distinput.formats.framing import (
+    BLOCK_BYTES,
+    MAX_RECORD_BYTES,
+    cut_inside,
+    describe_record,
+    inner_stop,
+    open_unbuffered,
+    too_large,
+    unreadable,
+)
+from distinput.formats.tar_members import FRAMING, Member, members
+
+_REMEMBERED_KEYS = 4096
+
+
+class TarFormat(Format):
+    name = "from_tar"
+
+    def spec(self) -> None:
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def align(self, file: File, byte: int) -> int:
+        if byte <= 0:
+            return 0
+        with open_unbuffered(file) as stream:
+            offset = FRAMING.entry(file, stream, byte) if byte < file.size else byte
+            while offset < file.size:
+                try:
+                    return next(_boundaries(stream, offset, byte), file.size)
+                except BadRecord as damage:  # the reader of the range before will report it
+                    offset = FRAMING.search(file, stream, max(byte, damage.position + 1))
+        return file.size
+
+    def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
+        if stop is not None and start >= stop and not file.compression:
+            return
+        block: list[_Sample] = []
+        with file.open() as stream:
+            try:
+                for sample in _samples(stream, start, inner_stop(file, stop)):
+                    if sample.fault or (block and sample.position - block[0].position >= BLOCK_BYTES):
+                        yield from _flush(block)
+                    if sample.fault:
+                        yield BadRecord(sample.position, sample.fault)
+                    else:
+                        block.append(sample)
+            except BadRecord:
+                yield from _flush(block)
+                raise
+        yield from _flush(block)
+
+    def locate(self, file: File, position: int) -> str:
+        with file.open() as stream:
+            return describe_record(_sample_positions(stream), position)
+
+
+@dataclass(slots=True)
+class _Sample:
+    position: int
+    key: str
+    content: dict[str, Any] = field(default_factory=dict)
+    size: int = 0
+    fault: str | None = None
+
+    def add(self, extension: str, member: Member, stream: IO[bytes]) -> None:
+        self.size += member.size
+        if self.size > MAX_RECORD_BYTES:
+            raise too_large(self.position, f"Sample {self.key!r}", self.size)
+        if member.kind:
+            self.fault = (
+                f"Member {member.name!r} is {member.kind}. Pack plain files, as "
+                "`tar --dereference --hard-dereference` does."
+            )
+        elif extension in self.content or extension == "__key__":
+            self.fault = f"Sample {self.key!r} has the extension {extension!r} twice."
+        else:
+            self.content[extension] = member.read(stream)
+
+
+def _flush(block: list[_Sample]) -> Iterator[Records]:
+    if block:
+        data = [{"__key__": sample.key, **sample.content} for sample in block]
+        positions = np.array([sample.position for sample in block], np.int64)
+        block.clear()
+        yield Records(data, positions)
+
+
+def _split_name(name: str) -> tuple[str, str] | None:
+    """The key and extension, or `None` for what belongs to no sample: hidden files, or no extension."""
+    while name.startswith("./"):
+        name = name[2:]
+    folder, slash, base = name.rpartition("/")
+    stem, _, extension = base.partition(".")
+    return (folder + slash + stem, extension.lower()) if stem and extension else None
+
+
+def _samples(stream: IO[bytes], start: int, stop: int | None) -> Iterator[_Sample]:
+    """Each sample once it is known to be whole. Damage is blamed on the sample that it interrupts."""
+    sample = None
+    extensions_by_key: dict[str, set[str]] = {}
+    try:
+        for member in members(stream, start, stop):
+            if isinstance(member, int):
+                if stop is not None and member > stop:
+                    raise cut_inside(start, stop)
+            elif parts := _split_name(member.name):
+                key, extension = parts
+                if sample is None or key != sample.key:
+                    if sample:
+                        yield sample
+                        # The first keys are enough: in an unsorted archive, their other members come later.
+                        if len(extensions_by_key) < _REMEMBERED_KEYS:
+                            extensions_by_key[sample.key] = set(sample.content)
+                    sample = _Sample(member.start, key)
+                    if key in extensions_by_key and extension not in extensions_by_key[key]:
+                        cause = (
+                            f"The members of sample {key!r} are not adjacent. Pack with `tar --sort=name`."
+                        )
+                        raise BadRecord(member.start, cause)
+                sample.add(extension, member, stream)
+    except BadRecord as damage:
+        raise BadRecord(sample.position if sample else damage.position, damage.cause) from None
+    except Exception as error:
+        raise unreadable(sample.position if sample else start, error) from error
+    if sample:
+        yield sample
+
+
+def _keyed_members(stream: IO[bytes], offset: int) -> Iterator[tuple[Member, str | None]]:
+    for member in members(stream, offset):
+        if isinstance(member, Member):
+            parts = _split_name(member.name)
+            yield member, parts and parts[0]
+
+
+def _boundaries(stream: IO[bytes], offset: int, byte: int) -> Iterator[int]:
+    """Where samples start after `byte`, judged by what lies after `byte` alone."""
+    previous = None
+    later = (pair for pair in _keyed_members(stream, offset) if pair[0].header >= byte)
+    next(later, None)  # its real name may be in an extended header before `byte`
+    for member, key in later:
+        if key and previous and key != previous:
+            yield member.start
+        previous = key or previous
+
+
+def _sample_positions(stream: IO[bytes]) -> Iterator[int]:
+    previous = None
+    for member, key in _keyed_members(stream, 0):
+        if key and key != previous:
+            yield member.start
+            previous = key
