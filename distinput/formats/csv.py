@@ -1,0 +1,254 @@
+"""CSV and other delimited text: a dict for each row."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from distinput.errors import check_int
+from distinput.formats import csv_cells
+from distinput.formats.arrow import columns_of
+from distinput.formats.base import BadRecord, Records
+from distinput.formats.csv_quotes import Quotes
+from distinput.formats.files import File
+from distinput.formats.isolate import isolate
+from distinput.formats.lines import MAX_RECORD_BYTES, PROBE_BYTES, Chunk, LineFormat, decode, line_ends
+from distinput.formats.tables import TableFormat, check_names, spread
+
+SAMPLE_BYTES = 8 << 20
+MAX_BAD_SAMPLE_ROWS = 100
+_DELIMITERS = ",;\t|"
+_TITLE_HINT = "If a title is above the header, pass skip_lines=."
+
+
+class Header(NamedTuple):
+    names: list[str]
+    text: bytes  # without its line end; empty if the file has no header
+    position: int
+    body: int  # where the rows begin
+
+
+class CsvFormat(TableFormat, LineFormat):
+    name = "from_csv"
+
+    def __init__(
+        self,
+        columns: Any = None,
+        *,
+        dtypes: Any = None,
+        fill: Any = None,
+        delimiter: str | None = None,
+        header: Any = True,
+        skip_lines: int = 0,
+        encoding: str = "utf-8",
+    ):
+        TableFormat.__init__(self, columns, dtypes, fill)
+        LineFormat.__init__(self, encoding)
+        if not isinstance(delimiter, str | None):
+            raise TypeError(f"delimiter must be a string, not {delimiter!r}.")
+        if delimiter is not None and not re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', delimiter):
+            raise ValueError(f"delimiter must be one ASCII character, no quote or line end: {delimiter!r}.")
+        self.delimiter = delimiter or ""  # `prepare` finds one that was not given
+        self.header = header if isinstance(header, bool) else check_names("header", header)
+        self.skip_lines = check_int("skip_lines", skip_lines, 0)
+        self._has_quoted_lines = False
+
+    def settings(self) -> dict[str, Any]:
+        layout = {"delimiter": self.delimiter, "header": self.header, "skip_lines": self.skip_lines}
+        return {**super().settings(), **layout, "encoding": self.encoding}
+
+    def prepare(self, files: tuple[File, ...]) -> None:
+        for first in files:
+            with self._blaming(first):
+                self.delimiter = self.delimiter or self._guess_delimiter(first)
+                if self.delimiter and (header := self._header(first)):
+                    self._infer_schema(header, spread(files))
+                    return
+
+    def align(self, file: File, byte: int) -> int:
+        if not 0 < byte < file.size or self.schema is None:
+            return 0 if byte <= 0 else file.size
+        # A stretch without quotes proves nothing, so past `reach` it is taken to be outside any field.
+        # The reader of the range before the cut finds out if that was wrong.
+        reach = MAX_RECORD_BYTES if self._has_quoted_lines else min(max(file.size >> 7, 1 << 14), 1 << 20)
+        with suppress(BadRecord):  # the reader meets it too, and reports it
+            header, back = self._header(file), PROBE_BYTES
+            while header:
+                if (end := self._end_seen_from(file, byte, back, header.body, reach)) is not None:
+                    return end
+                back = min(back * 8, reach + PROBE_BYTES) if back <= reach else back * 8
+        return file.size
+
+    def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
+        if self.schema is not None and start != stop and (header := self._header(file)):
+            self._check_columns(header.names, self.schema.names, header.position)
+            for chunk in self._rows(file, max(start, header.body), stop):
+                yield from isolate(partial(self._convert, header, self.schema, chunk), chunk.positions)
+
+    def _end_seen_from(self, file: File, byte: int, back: int, body: int, reach: int) -> int | None:
+        """The first record boundary from `byte` on, unless that depends on more than `back` bytes before."""
+        if byte <= body:
+            return body
+        start = body if byte - back <= body else LineFormat.align(self, file, byte - back)
+        if start >= byte and start != body:
+            return None
+        guesses: set[int | None] = {None} if start == body else {None, -1}  # no quote is open, or one is
+        for chunk in self._chunks(file, start, None, block_bytes=min(back + PROBE_BYTES, 1 << 17)):
+            readings = [Quotes(chunk.data, self.delimiter, opened, reach) for opened in guesses]
+            all_ends = [reading.record_ends() + chunk.offset for reading in readings]
+            answers = {next(iter(ends[ends >= byte].tolist()), None) for ends in all_ends}
+            if answers != {None}:
+                return answers.pop() if len(answers) == 1 else None
+            guesses = {reading.still_open() for reading in readings}
+        return file.size
+
+    def _rows(self, file: File, start: int, stop: int | None, **options: int) -> Iterator[Chunk]:
+        blank = f" \t\r\n{self.delimiter}".encode()
+        for chunk in self._chunks(file, start, stop, self._record_ends, **options):
+            if len((rows := chunk.without_blanks(blank)).ends):
+                yield rows
+
+    def _record_ends(self, data: bytes) -> np.ndarray:
+        return Quotes(data, self.delimiter).record_ends() if b'"' in data else line_ends(data)
+
+    def _top(self, file: File) -> int | None:
+        """Where the lines to skip end, or `None` if nothing follows them."""
+        left = self.skip_lines
+        if not left:
+            return 0
+        for chunk in self._chunks(file, 0, None, block_bytes=PROBE_BYTES):
+            if left < len(chunk.positions):
+                return int(chunk.positions[left])
+            left -= len(chunk.positions)
+        return None
+
+    def _guess_delimiter(self, file: File) -> str:
+        """The one delimiter that the first line has. Empty if the file has no line."""
+        top = self._top(file)
+        chunks = () if top is None else self._chunks(file, top, None, block_bytes=4 * PROBE_BYTES)
+        data = next((chunk.data for chunk in chunks if chunk.data.strip()), b"")
+        lines = [line for line in re.sub(b'"[^"]*("|$)', b"_", data).split(b"\n") if line.strip()]
+        if not lines:
+            return ""
+        counts = {mark: np.array([line.count(mark.encode()) for line in lines]) for mark in _DELIMITERS}
+        found = [mark for mark in _DELIMITERS if counts[mark][0]]
+        if len(found) > 1:
+            found = [mark for mark in found if (counts[mark] == counts[mark][0]).mean() > 0.9] or found
+        if len(found) > 1:
+            raise BadRecord(top or 0, f"The delimiter could be any of {found}. Pass delimiter=.")
+        for mark in _DELIMITERS if not found else ():
+            if 2 * np.count_nonzero(counts[mark]) >= len(lines):
+                raise BadRecord(
+                    top or 0,
+                    f"The first line has one field, but those below have {mark!r}. {_TITLE_HINT} "
+                    "If there is one column, pass a delimiter= that the file does not use.",
+                )
+        return found[0] if found else ","
+
+    def _header(self, file: File) -> Header | None:
+        top = self._top(file)
+        chunk = None if top is None else next(self._rows(file, top, None, block_bytes=PROBE_BYTES), None)
+        if chunk is None:
+            return None
+        text, position = chunk.joined(0, 1), int(chunk.positions[0])
+        try:
+            if "\0" in decode(text) and self.header is True:
+                raise ValueError(
+                    "The header has NUL bytes. If the file is UTF-16, pass encoding='utf-16-le'."
+                )
+            names = [name.strip() for name in self._split(text)]
+        except ValueError as error:
+            raise BadRecord(position, str(error)) from None
+        if self.header is False:
+            return Header([f"f{index}" for index in range(len(names))], b"", position, position)
+        if self.header is not True and names != self.header:
+            return Header(self.header, b"", position, position)
+        return Header(names, text.rstrip(b"\r\n"), position, chunk.offset + int(chunk.ends[0]))
+
+    def _split(self, record: bytes) -> list[str]:
+        Quotes(record, self.delimiter).check()
+        return self._arrow_table(record, None).column_names
+
+    def _infer_schema(self, header: Header, files: list[File]) -> None:
+        names = self.columns or header.names
+        rename = "To name the columns yourself, pass header=[names], and skip_lines=1 if they have names."
+        if self.header is True and csv_cells.looks_like_data(header.names):
+            raise BadRecord(header.position, f"The header is all numbers, so it may be a row. {rename}")
+        if self.columns is None and "" in names[1:]:
+            raise BadRecord(header.position, f"A column has no name in {names}. {_TITLE_HINT} {rename}")
+        self._check_columns(header.names, names, header.position)
+        samples = [table for file in files for table in self._sample(file, names, SAMPLE_BYTES // len(files))]
+        types = {}
+        for name in names:
+            cells = pa.chunked_array([part for table in samples for part in table[name].chunks], pa.string())
+            try:
+                types[name] = self.dtypes[name] if name in self.dtypes else csv_cells.infer_type(name, cells)
+            except ValueError as error:
+                raise BadRecord(header.position, str(error)) from None
+        self._settle(types)
+
+    def _sample(self, file: File, names: list[str], budget: int) -> Iterator[pa.Table]:
+        """The first rows, as text. What is wrong with the file is reported when it is read."""
+        bad_rows = 0
+        with suppress(BadRecord):
+            if header := self._header(file):
+                self._check_columns(header.names, names)
+                for chunk in self._rows(file, header.body, None):
+                    self._has_quoted_lines |= chunk.data.count(b"\n") > len(self._record_ends(chunk.data))
+                    for part in isolate(partial(self._cells, header, names, chunk), chunk.positions):
+                        if isinstance(part, Records):
+                            yield part.data
+                        elif (bad_rows := bad_rows + 1) > MAX_BAD_SAMPLE_ROWS:
+                            return
+                    if chunk.offset + len(chunk.data) >= budget:
+                        return
+
+    def _convert(self, header: Header, schema: pa.Schema, chunk: Chunk, first: int, stop: int) -> Any:
+        cells = self._cells(header, schema.names, chunk, first, stop)
+        arrays = [
+            csv_cells.convert(name, column.chunk(0), kind, name not in self.dtypes)
+            for name, column, kind in zip(schema.names, cells.columns, schema.types, strict=True)
+        ]
+        return columns_of(pa.record_batch(arrays, schema), self.fill)
+
+    def _cells(self, header: Header, names: list[str], chunk: Chunk, first: int, stop: int) -> pa.Table:
+        data = chunk.joined(first, stop)
+        if b'"' in data or b"\r" in data:
+            Quotes(data, self.delimiter).check()
+        if len(header.names) > 1 and header.text and header.text in data:
+            rows = (chunk.joined(row, row + 1).removeprefix(codecs.BOM_UTF8) for row in range(first, stop))
+            if any(row.rstrip(b"\r\n") == header.text for row in rows):
+                raise ValueError("The row repeats the header.")
+        options = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            include_columns=names,
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        )
+        try:
+            return self._arrow_table(data, header.names, options)
+        except pa.ArrowInvalid:
+            if stop - first > 1:
+                raise
+            decode(data)
+            raise ValueError(
+                f"The row has {len(self._split(data))} fields and the header {len(header.names)}, "
+                f"split at {self.delimiter!r}. {_TITLE_HINT}"
+            ) from None
+
+    def _arrow_table(self, data: bytes, names: list[str] | None, options: Any = None) -> pa.Table:
+        # The first line end keeps Arrow from dropping a byte-order mark in the middle of a file.
+        padded = b"".join((b"\n", data, b"\n"))
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(padded),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(padded) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
+            options,
+        )

@@ -1,0 +1,85 @@
+"""The types of CSV cells: choosing one for a column of text, and converting to it."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan", "\\N"])
+_WHOLE = r"(0|[1-9]\d*)"
+_INTEGER = rf"-?{_WHOLE}"
+_FLOAT = rf"[+-]?(({_WHOLE}(\.\d*)?|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
+_COMMA_NUMBER = r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?|-?\d{1,3}(,\d{3})+(\.\d+)?"
+
+
+def infer_type(name: str, cells: pa.Array) -> pa.DataType:
+    """The narrowest type that loses nothing: ids such as 007, +49 or 10**30 stay text."""
+    values = _without_null_words(cells.unique()).drop_null()
+    if not len(values):
+        return pa.string()
+    if _all_match(values, "(?i:true|false)"):
+        return pa.bool_()
+    if _all_match(values, r"[+-]?\d+"):
+        kinds = (pa.int64(), pa.uint64()) if _all_match(values, _INTEGER) else ()
+        return next((kind for kind in kinds if _casts(values, kind)), pa.string())
+    if _all_match(values, _FLOAT):
+        return pa.float64()
+    if _all_match(values, f"{_FLOAT}|{_COMMA_NUMBER}"):
+        example = values.filter(pc.match_substring(values, ","))[0].as_py()
+        raise ValueError(
+            f"Column {name!r} has numbers such as {example!r}, whose comma may mark decimals or thousands. "
+            f"Pass dtypes={{{name!r}: str}} and convert them in a map."
+        )
+    return pa.string()
+
+
+def looks_like_data(names: list[str]) -> bool:
+    """Whether a header is all numbers, other than the 0, 1, 2... that unnamed columns are saved with."""
+    return _all_match(pa.array(names), _FLOAT) and names != list(map(str, range(len(names))))
+
+
+def convert(name: str, cells: pa.Array, kind: pa.DataType, is_inferred: bool) -> pa.Array:
+    if kind == cells.type or pa.types.is_binary(kind):
+        return cells.cast(kind)
+    try:
+        values = cells.cast(kind)
+        is_clean = not (pa.types.is_floating(kind) and pc.any(pc.is_nan(values)).as_py())
+    except pa.ArrowInvalid:
+        is_clean = False
+    try:
+        if not is_clean:
+            cells = _without_null_words(cells)
+            values = cells.cast(kind)
+        if not (is_inferred and pa.types.is_integer(kind) and _has_leading_zero(cells)):
+            return values
+    except pa.ArrowInvalid:
+        pass
+    origin = ", judging by the first rows" if is_inferred else ""
+    raise ValueError(
+        f"Column {name!r} is {kind}{origin}, but has {cells[0].as_py()!r}. "
+        f"If the value is right, pass a wider type, such as dtypes={{{name!r}: float}} or str."
+    )
+
+
+def _without_null_words(cells: pa.Array) -> pa.Array:
+    trimmed = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(trimmed, _NULLS), None, trimmed)
+
+
+def _has_leading_zero(cells: pa.Array) -> bool:
+    is_long = pc.binary_length(cells).fill_null(0).to_numpy() > 1
+    starts_with_zero = pc.starts_with(cells, "0").fill_null(False).to_numpy(zero_copy_only=False)
+    return bool(np.any(is_long & starts_with_zero))
+
+
+def _all_match(values: pa.Array, pattern: str) -> bool:
+    # The first value settles most columns.
+    parts = (values[:1], values)
+    return all(pc.all(pc.match_substring_regex(part, f"^({pattern})$")).as_py() for part in parts)
+
+
+def _casts(values: pa.Array, kind: pa.DataType) -> bool:
+    try:
+        values.cast(kind)
+    except pa.ArrowInvalid:
+        return False
+    return True

@@ -1,0 +1,160 @@
+"""What the formats made of lines share: reading whole records, cutting at line ends, counting lines."""
+
+import codecs
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from distinput.formats.base import BadRecord, Format
+from distinput.formats.files import File
+from distinput.formats.streams import DecodedStream, pieces_of
+
+MAX_RECORD_BYTES = 64 << 20
+BLOCK_BYTES = 1 << 20
+PROBE_BYTES = 1 << 12
+NEWLINE = ord("\n")
+
+
+class Chunk(NamedTuple):
+    """Whole records, line ends included: record `i` is `data[starts[i] : ends[i]]`."""
+
+    data: bytes
+    offset: int  # of `data` in the file
+    starts: np.ndarray
+    ends: np.ndarray
+    positions: np.ndarray
+
+    def joined(self, first: int, stop: int) -> bytes:
+        starts, ends = self.starts[first:stop], self.ends[first:stop]
+        if (starts[1:] == ends[:-1]).all():
+            return self.data[starts[0] : ends[-1]]
+        return b"".join(
+            self.data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+        )
+
+    def without_blanks(self, blank: bytes) -> "Chunk":
+        """Without the records that have only bytes of `blank`."""
+        leads = np.frombuffer(self.data, np.uint8)[self.starts]
+        suspects = np.flatnonzero(np.isin(leads, list(blank))).tolist()
+        rows = [row for row in suspects if not self.data[self.starts[row] : self.ends[row]].strip(blank)]
+        return Chunk(*self[:2], *(np.delete(column, rows) for column in self[2:])) if rows else self
+
+
+def line_ends(data: bytes) -> np.ndarray:
+    return (np.frombuffer(data, np.uint8) == NEWLINE).nonzero()[0] + 1
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"The text is not UTF-8 (byte 0x{data[error.start]:02x}). "
+            "Name its encoding, such as encoding='cp1252' or 'utf-16', or its compression."
+        ) from None
+
+
+class LineFormat(Format):
+    """Positions are byte offsets in the decompressed text, as UTF-8."""
+
+    def __init__(self, encoding: str):
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not a text encoding.") from None
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+
+    def can_cut(self, file: File) -> bool:
+        return not file.compression and self.encoding == "utf-8"
+
+    def align(self, file: File, byte: int) -> int:
+        if not 0 < byte < file.size:
+            return 0 if byte <= 0 else file.size
+        with file.open() as stream:
+            stream.seek(byte - 1)
+            while (piece := stream.readline(BLOCK_BYTES)) and piece[-1] != NEWLINE:
+                pass
+            return stream.tell()
+
+    def locate(self, file: File, position: int) -> str:
+        line = 1
+        with self._open(file) as stream:
+            while position and (piece := stream.read(min(position, BLOCK_BYTES))):
+                line += piece.count(b"\n")
+                position -= len(piece)
+        return f"line {line}"
+
+    def _open(self, file: File) -> io.BufferedReader:
+        stream = file.open()
+        if self.encoding != "utf-8":
+            stream = io.BufferedReader(DecodedStream(stream, partial(_as_utf8, self.encoding)))
+        return stream  # type: ignore[return-value]
+
+    def _chunks(
+        self,
+        file: File,
+        start: int,
+        stop: int | None,
+        record_ends: Callable[[bytes], np.ndarray] = line_ends,
+        block_bytes: int = BLOCK_BYTES,
+    ) -> Iterator[Chunk]:
+        """The records of `[start, stop)`. `record_ends` is given bytes that begin with a record."""
+        is_plain = self.can_cut(file)
+        reaches_end = stop is None or (is_plain and stop >= file.size)
+        if reaches_end:
+            stop = file.size + 1 if is_plain else 1 << 62  # one byte more shows a file that has grown
+        assert stop is not None
+        position, data, is_over = start, b"", start >= stop
+        with self._open(file) as stream:
+            if start:
+                stream.seek(start)
+            while not is_over:
+                left = stop - position - len(data)
+                wanted = min(max(block_bytes, len(data)), MAX_RECORD_BYTES - len(data), left)
+                piece, failure = (stream.read(wanted), None) if is_plain else _read_decoded(stream, wanted)
+                data += piece
+                is_over = len(piece) < wanted or wanted == left
+                if is_plain and is_over and position + len(data) != min(stop, file.size):
+                    failure = f"The file had {file.size} bytes when the dataset was built, and has changed."
+                body = data if position else data.removeprefix(codecs.BOM_UTF8)
+                ends = record_ends(body)
+                used = int(ends[-1]) if len(ends) else 0
+                if is_over and reaches_end and not failure and used < len(body):
+                    ends, used = np.append(ends, len(body)), len(body)
+                if used:
+                    offset = position + len(data) - len(body)
+                    starts = np.empty_like(ends)
+                    starts[0], starts[1:] = 0, ends[:-1]
+                    positions = starts + offset
+                    positions[0] = position
+                    yield Chunk(body[:used], offset, starts, ends, positions)
+                    position, data = offset + used, body[used:]
+                if failure:
+                    raise BadRecord(position, failure)
+                if len(data) >= MAX_RECORD_BYTES:
+                    raise BadRecord(position, f"The record is past the limit of {MAX_RECORD_BYTES:,} bytes.")
+        if data and not reaches_end:
+            raise BadRecord(
+                position,
+                "The record runs past a point where the file was cut between workers. Close its quote or, "
+                "if the quoted field is that long, read files whole with auto_shard_policy FILE or DATA.",
+            )
+
+
+def _read_decoded(stream: io.BufferedReader, count: int) -> tuple[bytes, str | None]:
+    """Up to `count` bytes, and what stopped the reading early, if anything did."""
+    pieces, failure = [], None
+    try:
+        while count and (piece := stream.read1(count)):
+            pieces.append(piece)
+            count -= len(piece)
+    except Exception as error:  # each codec has errors of its own
+        failure = f"The file cannot be decoded from about here on. {type(error).__name__}: {error}"
+    return b"".join(pieces), failure
+
+
+def _as_utf8(encoding: str, source: IO[bytes]) -> Iterator[bytes]:
+    return map(str.encode, codecs.iterdecode(pieces_of(source), encoding))

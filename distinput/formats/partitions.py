@@ -1,0 +1,27 @@
+"""Columns that are stored in folder names, as in `year=2024/part-0.parquet`."""
+
+import re
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from distinput.formats.files import File
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def partition_values(file: File, whole_path: bool) -> dict[str, str | None]:
+    """The keys below the folder or glob that found `file`, or else those anywhere in its path."""
+    folders = file.path.split("/")[:-1]
+    pairs = (
+        folder.partition("=") for folder in (folders if whole_path else folders[len(folders) - file.depth :])
+    )
+    return {
+        unquote(key): None if value == _NULL else unquote(value) for key, sign, value in pairs if key and sign
+    }
+
+
+def partition_type(values: set[str | None]) -> pa.DataType:
+    known = values - {None}
+    return pa.int64() if known and all(_INTEGER.fullmatch(str(value)) for value in known) else pa.string()
