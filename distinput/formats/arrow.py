@@ -14,16 +14,23 @@ from distinput.spec import ArraySpec
 
 def columns_of(table: pa.Table | pa.RecordBatch, fill: Mapping[str, Any]) -> dict[str, Nest]:
     """Raises `ValueError` for a null that neither its dtype nor `fill` covers."""
-    names = table.schema.names
-    return {name: column_of(array, name, fill) for name, array in zip(names, table.columns, strict=True)}
+    return _named_columns(table.schema.names, table.columns, "", fill)
 
 
 def spec_of_schema(schema: pa.Schema) -> dict[str, Nest]:
-    empty = {field.name: column_of(pa.nulls(0, field.type), field.name, {}) for field in schema}
+    empty = _named_columns(schema.names, [pa.nulls(0, kind) for kind in schema.types], "", {})
     return map_leaves(lambda column: ArraySpec(column.shape[1:], column.dtype), empty)
 
 
-def column_of(array: Any, name: str, fill: Mapping[str, Any]) -> Nest:
+def _named_columns(
+    names: list[str], arrays: list[Any], prefix: str, fill: Mapping[str, Any]
+) -> dict[str, Nest]:
+    columns = ((name, _column(array, prefix + name, fill)) for name, array in zip(names, arrays, strict=True))
+    # A struct without fields has nowhere to keep its rows.
+    return {name: column for name, column in columns if not isinstance(column, dict) or column}
+
+
+def _column(array: Any, name: str, fill: Mapping[str, Any]) -> Nest:
     """`name` is the key in `fill`; a struct's fields are named `"parent.field"`."""
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -31,18 +38,17 @@ def column_of(array: Any, name: str, fill: Mapping[str, Any]) -> Nest:
     if types.is_primitive(kind) and not array.null_count:
         return array.to_numpy(zero_copy_only=False)
     if isinstance(kind, pa.BaseExtensionType):
-        column = column_of(array.storage, name, fill)
+        column = _column(array.storage, name, fill)
         if isinstance(kind, pa.FixedShapeTensorType):
             column = column.reshape(len(array), *kind.shape)
             return column.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
         return column
     if types.is_dictionary(kind):
-        return column_of(array.dictionary_decode(), name, fill)
+        return _column(array.dictionary_decode(), name, fill)
     if types.is_map(kind):
-        return column_of(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), name, fill)
+        return _column(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), name, fill)
     if types.is_struct(kind):
-        fields = zip(kind.names, array.flatten(), strict=True)
-        return {field: column_of(child, f"{name}.{field}", fill) for field, child in fields}
+        return _named_columns(kind.names, array.flatten(), f"{name}.", fill)
     if array.null_count:
         array = _without_nulls(array, name, fill.get(name))
     if is_list(kind):
@@ -87,7 +93,7 @@ def _without_nulls(array: pa.Array, name: str, value: Any) -> pa.Array:
 
 
 def _list_column(array: pa.Array, name: str, fill: Mapping[str, Any]) -> Nest:
-    items = column_of(array.flatten(), name, fill)
+    items = _column(array.flatten(), name, fill)
     if types.is_fixed_size_list(array.type):
         shape = (len(array), array.type.list_size)
         return map_leaves(lambda leaf: _dense(leaf).reshape(*shape, *_dense(leaf).shape[1:]), items)

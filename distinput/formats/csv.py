@@ -32,6 +32,7 @@ class Header(NamedTuple):
     text: bytes  # without its line end; empty if the file has no header
     position: int
     body: int  # where the rows begin
+    padded: frozenset[str] = frozenset()  # names with spaces around them, as their cells then have
 
 
 class CsvFormat(TableFormat, LineFormat):
@@ -50,6 +51,8 @@ class CsvFormat(TableFormat, LineFormat):
     ):
         TableFormat.__init__(self, columns, dtypes, fill)
         LineFormat.__init__(self, encoding)
+        if any(map(pa.types.is_nested, self.dtypes.values())):
+            raise ValueError("A CSV cell holds one value, so dtypes cannot have lists or structs.")
         if not isinstance(delimiter, str | None):
             raise TypeError(f"delimiter must be a string, not {delimiter!r}.")
         if delimiter is not None and not re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', delimiter):
@@ -162,14 +165,16 @@ class CsvFormat(TableFormat, LineFormat):
                 raise ValueError(
                     "The header has NUL bytes. If the file is UTF-16, pass encoding='utf-16-le'."
                 )
-            names = [name.strip() for name in self._split(text)]
+            written = self._split(text)
         except ValueError as error:
             raise BadRecord(position, str(error)) from None
+        names = [name.strip() for name in written]
         if self.header is False:
             return Header([f"f{index}" for index in range(len(names))], b"", position, position)
         if self.header is not True and names != self.header:
             return Header(self.header, b"", position, position)
-        return Header(names, text.rstrip(b"\r\n"), position, chunk.offset + int(chunk.ends[0]))
+        body = chunk.offset + int(chunk.ends[0])
+        return Header(names, text.rstrip(b"\r\n"), position, body, frozenset(names) - frozenset(written))
 
     def _split(self, record: bytes) -> list[str]:
         Quotes(record, self.delimiter).check()
@@ -233,7 +238,7 @@ class CsvFormat(TableFormat, LineFormat):
             quoted_strings_can_be_null=False,
         )
         try:
-            return self._arrow_table(data, header.names, options)
+            table = self._arrow_table(data, header.names, options)
         except pa.ArrowInvalid:
             if stop - first > 1:
                 raise
@@ -242,6 +247,9 @@ class CsvFormat(TableFormat, LineFormat):
                 f"The row has {len(self._split(data))} fields and the header {len(header.names)}, "
                 f"split at {self.delimiter!r}. {_TITLE_HINT}"
             ) from None
+        for name in header.padded.intersection(names):
+            table = table.set_column(names.index(name), name, csv_cells.trimmed(table[name]))
+        return table
 
     def _arrow_table(self, data: bytes, names: list[str] | None, options: Any = None) -> pa.Table:
         # The first line end keeps Arrow from dropping a byte-order mark in the middle of a file.

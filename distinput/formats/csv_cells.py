@@ -13,7 +13,7 @@ _COMMA_NUMBER = r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?|-?\d{1,3}(,\d{3})
 
 def infer_type(name: str, cells: pa.Array) -> pa.DataType:
     """The narrowest type that loses nothing: ids such as 007, +49 or 10**30 stay text."""
-    values = _without_null_words(cells.unique()).drop_null()
+    values = trimmed(cells.unique(), _NULLS).drop_null()
     if not len(values):
         return pa.string()
     if _all_match(values, "(?i:true|false)"):
@@ -47,7 +47,7 @@ def convert(name: str, cells: pa.Array, kind: pa.DataType, is_inferred: bool) ->
         is_clean = False
     try:
         if not is_clean:
-            cells = _without_null_words(cells)
+            cells = trimmed(cells, _NULLS)
             values = cells.cast(kind)
         if not (is_inferred and pa.types.is_integer(kind) and _has_leading_zero(cells)):
             return values
@@ -60,9 +60,9 @@ def convert(name: str, cells: pa.Array, kind: pa.DataType, is_inferred: bool) ->
     )
 
 
-def _without_null_words(cells: pa.Array) -> pa.Array:
-    trimmed = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(trimmed, _NULLS), None, trimmed)
+def trimmed(cells: pa.Array, nulls: pa.Array = _NULLS[:1]) -> pa.Array:
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(cells, nulls), None, cells)
 
 
 def _has_leading_zero(cells: pa.Array) -> bool:

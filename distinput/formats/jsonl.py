@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from distinput.formats.arrow import columns_of
+from distinput.formats.arrow import columns_of, is_list
 from distinput.formats.base import BadRecord, Records
 from distinput.formats.files import File
 from distinput.formats.isolate import isolate
@@ -38,11 +38,13 @@ class JsonlFormat(TableFormat, LineFormat):
     def prepare(self, files: tuple[File, ...]) -> None:
         picked = spread(files)
         samples = [(file, rows) for file in picked if (rows := self._sample(file, len(picked)))]
-        for file in () if samples else files:
-            if rows := self._sample(file, 1):
-                samples = [(file, rows)]
-                break
+        samples = samples or next(([(file, rows)] for file in files if (rows := self._sample(file, 1))), [])
         if not samples:
+            for file in files:
+                with self._blaming(file):
+                    for problem in self.read(file, 0, None):  # without a schema, every record is bad
+                        assert isinstance(problem, BadRecord)
+                        raise problem
             return
         rows = [row for _, rows in samples for row in rows]
         names = self.columns or list(dict.fromkeys(chain(*rows, (n for n in self.dtypes if "." not in n))))
@@ -112,50 +114,55 @@ class JsonlFormat(TableFormat, LineFormat):
     def _convert(self, chunk: Chunk, first: int, stop: int) -> Any:
         data = chunk.joined(first, stop)
         try:
-            table = self._parse(data, chunk, first, stop)
+            # Arrow ignores line ends. With every line in braces and a row for each, lines and rows match.
+            if self.schema is None or not _in_braces(chunk, first, stop):
+                raise ValueError("No line near the start of a file is a JSON object with keys.")
+            table = self._arrow_table(data, self.schema)
+            if len(table) != stop - first:
+                raise ValueError("A line has more than one object.")
         except ValueError as error:
             if stop - first > 1:
                 raise
-            row = _parse_object(data)
-            raise ValueError(self._explain(row, str(error))) from None
+            self._check_object(_parse_object(data))
+            raise ValueError(re.sub(r" in row \d+$", "", str(error))) from None
         return columns_of(table, self.fill)
 
-    def _parse(self, data: bytes, chunk: Chunk, first: int, stop: int) -> pa.Table:
-        # Arrow ignores line ends. With every line in braces and a row for each, lines and rows match.
-        if self.schema is None or not _in_braces(chunk, first, stop):
-            raise ValueError("The line has no keys, or the lines that were sampled had none.")
+    def _arrow_table(self, data: bytes, schema: pa.Schema) -> pa.Table:
+        parsed = pa.schema(_parsed_type(pa.struct(schema)))
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(
-                self.schema, unexpected_field_behavior="ignore" if self.columns else "error"
+                parsed, unexpected_field_behavior="ignore" if self.columns else "error"
             ),
         )
-        if len(table) != stop - first:
-            raise ValueError("A line has more than one object.")
-        return table
+        return table if parsed == schema else table.cast(schema)
 
-    def _explain(self, row: dict[str, Any], complaint: str) -> str:
+    def _check_object(self, row: dict[str, Any]) -> None:
         """Arrow does not say which key it refused, so try them one at a time."""
-        for name, value in row.items() if self.schema is not None else ():
-            assert self.schema is not None
-            if name not in self.schema.names:
-                if self.columns is None:
-                    return (
-                        f"Key {name!r} is not in the first lines. Add it to dtypes=, or choose with columns=."
-                    )
-                continue
-            field = self.schema.field(name)
-            behavior = "ignore" if self.columns else "error"
-            options = pyarrow.json.ParseOptions(pa.schema([field]), unexpected_field_behavior=behavior)
-            with suppress(pa.ArrowInvalid):
-                pyarrow.json.read_json(pa.BufferReader(json.dumps({name: value}).encode()), None, options)
-                continue
-            return (
-                f"Column {name!r} is {field.type}, but has {json.dumps(value)[:100]}. "
-                f"If the value is right, state the column's type in dtypes=."
-            )
-        return re.sub(r" in row \d+$", "", complaint)
+        fields = {field.name: field for field in self.schema or ()}
+        for name, value in row.items():
+            if name in fields:
+                try:
+                    self._arrow_table(json.dumps({name: value}).encode(), pa.schema([fields[name]]))
+                except pa.ArrowInvalid:
+                    raise ValueError(
+                        f"Column {name!r} is {fields[name].type}, but has {json.dumps(value)[:100]}. "
+                        "If the value is right, state the column's type in dtypes=."
+                    ) from None
+            elif self.columns is None:
+                raise ValueError(
+                    f"Key {name!r} is not in the first lines. Add it to dtypes=, or pass columns=."
+                )
+
+
+def _parsed_type(kind: pa.DataType) -> pa.DataType:
+    """What to parse a `kind` as, since Arrow's parser knows fewer types than its casts do."""
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _parsed_type(field.type) for field in kind})
+    if is_list(kind):
+        return pa.list_(_parsed_type(kind.value_type))
+    return pa.string() if pa.types.is_date(kind) else pa.float64() if pa.types.is_float16(kind) else kind
 
 
 def _parse_object(line: bytes) -> dict[str, Any]:

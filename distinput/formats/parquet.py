@@ -77,7 +77,7 @@ class ParquetFormat(TableFormat):
         constants = {name: text for name, text in self._partitions(file).items() if name not in stored.names}
         names = [name for name in self.schema.names if name not in constants]
         for first, batch in _batches(file, footer, names, start, stop):
-            if retyped or constants:
+            if retyped or batch.schema.names != self.schema.names:
                 batch = _conform(batch, self.schema, constants, retyped)
             yield from isolate(partial(self._convert, batch), np.arange(first, first + len(batch)))
 

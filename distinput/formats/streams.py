@@ -57,7 +57,7 @@ class RemoteStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if not self._ahead and self._position < self._size:
             # Requests grow with the streak: long scans make few, and short ones waste little.
-            wanted = len(buffer) + min(self._streak // 8, MAX_READ_AHEAD)
+            wanted = len(buffer) + min(self._streak // 32, MAX_READ_AHEAD)
             self._ahead = memoryview(retried(partial(self._fetch, min(wanted, self._size - self._position))))
         count = min(len(buffer), len(self._ahead))
         buffer[:count] = self._ahead[:count]

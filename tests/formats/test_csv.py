@@ -1,0 +1,245 @@
+import csv
+import io
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reading import (
+    blocks_of,
+    check_cuts,
+    damaged,
+    prepared,
+    quarters,
+    quick,
+    records,
+    saved,
+    values,
+    values_in,
+)
+
+from distinput.errors import DataError
+from distinput.formats import csv as csv_format
+from distinput.formats.base import BadRecord
+from distinput.formats.csv import CsvFormat
+from distinput.spec import ArraySpec
+
+CLEAN = "id,name,score\n1,ann,0.5\n2,bob,2\n"
+ROWS = [{"id": 1, "name": "ann", "score": 0.5}, {"id": 2, "name": "bob", "score": 2.0}]
+
+
+@pytest.fixture
+def short_sample(monkeypatch):
+    """Only the first row decides the types."""
+    sample = CsvFormat._sample
+    monkeypatch.setattr(CsvFormat, "_sample", lambda *args: [next(sample(*args)).slice(0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        ("\ufeff" + CLEAN.replace("id", '"id"'), {}),
+        (CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r\r\n"), {}),
+        (CLEAN.replace(",", ";"), {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (CLEAN.replace(",", ":"), {"delimiter": ":"}),
+        (CLEAN.rstrip(), {}),
+        ("\n" + CLEAN.replace("\n", "\n\n,,\n  \n"), {}),
+        ('"id","name","score"\n"1","ann","0.5"\n"2","bob","2"', {}),
+        ("id, name, score\n1, ann, 0.5\n2, bob, 2\n", {}),
+        ('A 5" title\n\n' + CLEAN, {"skip_lines": 1}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN, {"header": ["id", "name", "score"]}),
+        ("\ufeff" + CLEAN.partition("\n")[2], {"header": ["id", "name", "score"]}),
+    ],
+)
+def test_files_as_people_save_them(content, options):
+    assert values_in(CsvFormat(**options), content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("Report\n" + CLEAN, "skip_lines"),
+        ("Report\n\n" + CLEAN.replace(",", ";"), "skip_lines"),
+        ("Report,,\n" + CLEAN, "skip_lines"),
+        ("1.5,2\n3,4\n", "header is all numbers"),
+        ("a,a\n1,2\n", "More than one column is named 'a'"),
+        ("a;b\n1;2,5\n", "'2,5'"),
+        ("a,b;c\n1,2;3\n", "Pass delimiter="),
+        (CLEAN.replace("\n", "\r"), "stands alone"),
+        (CLEAN.encode("utf-16"), "encoding="),
+        (CLEAN.encode("utf-16-le"), "UTF-16"),
+    ],
+)
+def test_ambiguous_files_are_refused_with_the_cause(content, cause):
+    with pytest.raises(DataError, match=f"data, line 1: .*{cause}"):
+        values_in(CsvFormat(), content)
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype", "expected"),
+    [
+        (["1", "-2"], "int64", [1, -2]),
+        (["1", "2.5", "", "NA", " 1e3"], "float64", [1, 2.5, "NaN", "NaN", 1000]),
+        (["TRUE", "false"], "bool", [True, False]),
+        (["1", str(2**64 - 1)], "uint64", [1, 2**64 - 1]),
+        (["1", str(2**64)], "object", ["1", str(2**64)]),
+        (["12", "007"], "object", ["12", "007"]),
+        (["+4930", "+3110"], "object", ["+4930", "+3110"]),
+        (["NA", "null", "DE", "", '""'], "object", ["NA", "null", "DE", None, ""]),
+        (["2024-01-02", "0x1f"], "object", ["2024-01-02", "0x1f"]),
+    ],
+)
+def test_inferred_types(cells, dtype, expected):
+    form = CsvFormat(["x"])
+    assert values_in(form, "n,x\n" + "".join(f"0,{cell}\n" for cell in cells)) == [{"x": x} for x in expected]
+    assert form.spec() == {"x": ArraySpec((), np.dtype(dtype))}
+
+
+def test_stated_types_and_fill():
+    dtypes = {"a": "int8", "b": str, "c": "datetime64[D]", "d": np.float32}
+    form = CsvFormat(["d", "c", "b", "a"], dtypes=dtypes, fill={"a": -1, "b": "?", "d": 0})
+    rows = values_in(form, "a,b,c,d\n007,1,2024-01-02,1\nNA,,2024-01-03,NaN\n")
+    assert [(row["a"], row["b"], row["c"].day, row["d"]) for row in rows] == [(7, "1", 2, 1), (-1, "?", 3, 0)]
+    assert [str(spec.dtype) for spec in form.spec().values()] == [
+        "float32",
+        "datetime64[D]",
+        "object",
+        "int8",
+    ]
+
+
+def test_no_header():
+    assert values_in(CsvFormat(header=False), "1,a\n2,b\n") == [{"f0": 1, "f1": "a"}, {"f0": 2, "f1": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (b"3,cat", "2 fields and the header 3"),
+        (b"3,cat,1,1", "4 fields"),
+        (b"3.5,cat,1", "'id' is int64, judging by the first rows, but has '3.5'"),
+        (b"03,cat,1", "'03'"),
+        (b"99999999999999999999,cat,1", "dtypes="),
+        (b",cat,1", "fill={'id'"),
+        (b'3,"a "b" c",1', "closing quote"),
+        (b'3,""b,1', "closing quote"),
+        (b"3,caf\xe9,1", "encoding="),
+        (b"3,a,1\r4,b,1", "stands alone"),
+        (b"id,name,score", "repeats the header"),
+    ],
+)
+def test_a_bad_row_is_stepped_over(row, cause, short_sample):
+    with saved(CLEAN.encode().replace(b"\n2", b"\n" + row + b"\n2")) as path:
+        form, (file,) = prepared(CsvFormat(), path)
+        first, bad, last = (value for _, value in records(form, file))
+        assert [first, last] == ROWS
+        assert cause in bad.cause
+        assert form.locate(file, bad.position) == "line 3"
+
+
+def test_an_unclosed_quote_is_reported():
+    *good, bad = values_in(CsvFormat(), CLEAN + '3,cat,"1\n4,dog,1\n')
+    assert good == ROWS and "never closed" in bad.cause
+
+
+def test_files_share_one_schema(tmp_path):
+    contents = ["", "x,y\n", "x,y\n1,a\n", "y,x\nb,2.5\n", "x\n3\n", "x,y,z\n4,c,0\n"]
+    for index, content in enumerate(contents):
+        (tmp_path / f"{index}.csv").write_text(content)
+    form, files = prepared(CsvFormat(), tmp_path)
+    columns = [block.data["x"] for file in files[:4] for block in form.read(file, 0, None)]
+    assert [(column.tolist(), column.dtype) for column in columns] == [([1], "float64"), ([2.5], "float64")]
+    for file, cause in zip(files[4:], ["'y' is missing", "'z' is not in the first file"], strict=True):
+        with pytest.raises(BadRecord, match=cause):
+            list(form.read(file, 0, None))
+    assert values(CsvFormat(["x"]), tmp_path) == [{"x": x} for x in (1, 2.5, 3, 4)]
+    assert values(CsvFormat(), tmp_path / "0.csv") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"columns": "id"}, TypeError),
+        ({"columns": ["id", "id"]}, ValueError),
+        ({"dtypes": {"id": "decimal"}}, ValueError),
+        ({"dtypes": [int]}, TypeError),
+        ({"delimiter": "::"}, ValueError),
+        ({"header": 0}, TypeError),
+        ({"skip_lines": -1}, ValueError),
+        ({"columns": ["age"]}, DataError),
+        ({"dtypes": {"age": int}}, DataError),
+        ({"fill": {"id": 0.5}}, DataError),
+    ],
+)
+def test_bad_arguments(options, error):
+    with pytest.raises(error, match=r"(?i)columns?|dtypes|delimiter|header|skip_lines"):
+        values_in(CsvFormat(**options), CLEAN)
+
+
+@quick
+@given(
+    st.lists(st.tuples(*[st.text('a,"\n\r', max_size=6)] * 2), max_size=12),
+    st.lists(st.floats(0, 1), max_size=4),
+    st.integers(1, 30),
+)
+def test_any_cut_gives_what_was_written(rows, cuts, block):
+    content = io.StringIO()
+    csv.writer(content, quoting=csv.QUOTE_ALL).writerows([("x", "y"), *rows])
+    with saved(content.getvalue()) as path, pytest.MonkeyPatch.context() as patch:
+        form, (file,) = prepared(CsvFormat(delimiter=","), path)
+        patch.setattr(csv_format, "PROBE_BYTES", 2)
+        with blocks_of(block):
+            found = check_cuts(form, file, [int(cut * file.size) for cut in cuts])
+    assert found == [{"x": x, "y": y} for x, y in rows]
+
+
+@quick
+@given(st.text('aa,,""\n\n\r\0\ufeff', max_size=50), st.lists(st.integers(0, 50), max_size=4))
+def test_any_text_is_cut_consistently_and_read_as_python_reads_it(body, cuts):
+    with saved("x,y\n" + body) as path, pytest.MonkeyPatch.context() as patch:
+        form, (file,) = prepared(CsvFormat(delimiter=","), path)
+        patch.setattr(csv_format, "PROBE_BYTES", 1)
+        found = check_cuts(form, file, [min(cut, file.size) for cut in cuts])
+    expected = iter(csv.reader(io.StringIO(body, newline="")))
+    assert all([row["x"] or "", row["y"] or ""] in expected for row in found if isinstance(row, dict))
+
+
+@pytest.mark.parametrize("row", [b"%d,plain text,0.5\n", b'%d,"two\n1,""lines""",0.5\n'])
+def test_four_workers_each_read_a_quarter(row):
+    counts, shares = quarters(CsvFormat(), b"a,b,c\n" + b"".join(row % n for n in range(100_000, 200_000)))
+    assert sum(counts) == 100_000 and min(counts) > 24_900
+    assert max(shares) < 0.36
+
+
+LOOKALIKE = "a,b\n" + "1,x\n" * 300_000 + '2,"' + "3,y\n" * 100_000 + '"\n' + "4,z\n" * 9
+
+
+def test_a_long_field_that_looks_like_rows_is_not_cut():
+    with saved(LOOKALIKE) as path:
+        form, (file,) = prepared(CsvFormat(), path)
+        assert form.align(file, file.size - 100_000) == file.size - 36
+
+
+def test_a_cut_in_a_long_field_that_was_not_sampled_is_reported(monkeypatch):
+    monkeypatch.setattr(csv_format, "SAMPLE_BYTES", 1)
+    with saved(LOOKALIKE) as path:
+        form, (file,) = prepared(CsvFormat(), path)
+        with pytest.raises(BadRecord, match="where the file was cut") as caught:
+            list(form.read(file, 0, form.align(file, file.size - 100_000)))
+        assert form.locate(file, caught.value.position) == "line 300002"
+
+
+def test_damage_gives_only_clean_errors():
+    refused = 0
+    for seed in range(100):
+        try:
+            rows = values_in(CsvFormat(), damaged((CLEAN + '3,"c\n""d",1\n').encode(), random.Random(seed)))
+            refused += any(isinstance(row, BadRecord) for row in rows)
+        except (DataError, BadRecord):
+            refused += 1
+    assert 20 < refused < 100
