@@ -1,0 +1,92 @@
+"""What `to_torch` and `to_jax` return: epochs and checkpoints over a source that is read ahead."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from distinput.errors import check_int
+from distinput.frameworks.convert import Transfer
+from distinput.frameworks.read_ahead import PAUSED, ReadAhead
+
+
+class DeviceBatches:
+    """The batches of a source, on a device. Each `iter()` ends the iterator before it."""
+
+    def __init__(self, source: Iterable[Any], transfer: Transfer, prefetch: int):
+        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+            raise TypeError(f"batches must be iterable, not {type(source).__name__}.")
+        self._source: Any = source
+        self._transfer = transfer
+        self._prefetch = check_int("prefetch", prefetch, minimum=0)
+        # The user's own iterator is never closed, and what was read ahead of it serves the next loop.
+        self._borrowed = isinstance(source, Iterator)
+        self._reader: ReadAhead | None = None
+        self._end_iterator: weakref.finalize | None = None
+
+    def __iter__(self) -> "DeviceIterator":
+        iterator = DeviceIterator(self._next_reader(), self._borrowed)
+        self._end_iterator = iterator.close
+        return iterator
+
+    def state_dict(self) -> Any:
+        """The source's state as of the last batch yielded, however many were read ahead."""
+        if self._reader is None and hasattr(self._source, "state_dict"):
+            return self._source.state_dict()
+        return (self._reader or self._next_reader()).state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        """End the present iterator. The next `iter()` carries on from `state`."""
+        if self._borrowed or not hasattr(self._source, "load_state_dict"):
+            self._next_reader().load_state_dict(state)
+        else:
+            self._end()
+            self._source.load_state_dict(state)
+            self._reader = None
+
+    def cardinality(self) -> Any:
+        """The source's `cardinality()`."""
+        if not hasattr(self._source, "cardinality"):
+            raise TypeError(f"The {type(self._source).__name__} of batches has no cardinality().")
+        return self._source.cardinality()
+
+    def _end(self) -> None:
+        if self._end_iterator is not None:
+            self._end_iterator()
+
+    def _next_reader(self) -> ReadAhead:
+        """The next loop's reader. It is opened early for a source whose state is on its iterator alone."""
+        self._end()
+        if self._reader is None or (self._end_iterator is not None and not self._borrowed):
+            self._reader = ReadAhead(self._source, self._transfer, self._prefetch)
+        self._end_iterator = None
+        return self._reader
+
+
+class DeviceIterator:
+    """One loop over `DeviceBatches`. `close()` ends it, as does dropping it."""
+
+    def __init__(self, reader: ReadAhead, borrowed: bool):
+        self._reader = reader
+        self.close = weakref.finalize(self, reader.pause if borrowed else reader.close)
+
+    def __iter__(self) -> "DeviceIterator":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            while self.close.alive:
+                if (batch := self._reader.take()) is not PAUSED:
+                    return batch
+            raise StopIteration
+        finally:
+            del self  # A traceback that is kept, as after Ctrl-C in a notebook, must not keep the thread.
+
+    def state_dict(self) -> Any:
+        """The source's state as of the last batch yielded, however many were read ahead."""
+        return self._reader.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        """Drop what was read ahead, and carry on from `state`."""
+        if not self.close.alive:
+            raise ValueError("This iterator was ended. Load the state into a new one.")
+        self._reader.load_state_dict(state)
