@@ -34,6 +34,11 @@ class Header(NamedTuple):
     body: int  # where the rows begin
     padded: frozenset[str] = frozenset()  # names with spaces around them, as their cells then have
 
+    @property
+    def columns(self) -> list[str]:
+        """Without the empty name that a delimiter at the end of each line makes."""
+        return self.names if self.names[-1] else self.names[:-1]
+
 
 class CsvFormat(TableFormat, LineFormat):
     name = "from_csv"
@@ -90,7 +95,7 @@ class CsvFormat(TableFormat, LineFormat):
 
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
         if self.schema is not None and start != stop and (header := self._header(file)):
-            self._check_columns(header.names, self.schema.names, header.position)
+            self._check_columns(header.columns, self.schema.names, header.position)
             for chunk in self._rows(file, max(start, header.body), stop):
                 yield from isolate(partial(self._convert, header, self.schema, chunk), chunk.positions)
 
@@ -181,13 +186,15 @@ class CsvFormat(TableFormat, LineFormat):
         return self._arrow_table(record, None).column_names
 
     def _infer_schema(self, header: Header, files: list[File]) -> None:
-        names = self.columns or header.names
+        names = self.columns or header.columns
         rename = "To name the columns yourself, pass header=[names], and skip_lines=1 if they have names."
         if self.header is True and csv_cells.looks_like_data(header.names):
             raise BadRecord(header.position, f"The header is all numbers, so it may be a row. {rename}")
-        if self.columns is None and "" in names[1:]:
-            raise BadRecord(header.position, f"A column has no name in {names}. {_TITLE_HINT} {rename}")
-        self._check_columns(header.names, names, header.position)
+        if self.columns is None and "" in names and header.names.count("") > (names[0] == ""):
+            raise BadRecord(
+                header.position, f"A column has no name in {header.names}. {_TITLE_HINT} {rename}"
+            )
+        self._check_columns(header.columns, names, header.position)
         samples = [table for file in files for table in self._sample(file, names, SAMPLE_BYTES // len(files))]
         types = {}
         for name in names:
@@ -203,7 +210,7 @@ class CsvFormat(TableFormat, LineFormat):
         bad_rows = 0
         with suppress(BadRecord):
             if header := self._header(file):
-                self._check_columns(header.names, names)
+                self._check_columns(header.columns, names)
                 for chunk in self._rows(file, header.body, None):
                     self._has_quoted_lines |= chunk.data.count(b"\n") > len(self._record_ends(chunk.data))
                     for part in isolate(partial(self._cells, header, names, chunk), chunk.positions):
@@ -230,9 +237,10 @@ class CsvFormat(TableFormat, LineFormat):
             rows = (chunk.joined(row, row + 1).removeprefix(codecs.BOM_UTF8) for row in range(first, stop))
             if any(row.rstrip(b"\r\n") == header.text for row in rows):
                 raise ValueError("The row repeats the header.")
+        unnamed = [""] if self.columns is None and not header.names[-1] else []
         options = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()),
-            include_columns=names,
+            column_types=dict.fromkeys(names + unnamed, pa.string()),
+            include_columns=names + unnamed,
             null_values=[""],
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
@@ -247,6 +255,9 @@ class CsvFormat(TableFormat, LineFormat):
                 f"The row has {len(self._split(data))} fields and the header {len(header.names)}, "
                 f"split at {self.delimiter!r}. {_TITLE_HINT}"
             ) from None
+        if unnamed and any(table.column(len(names)).unique().to_pylist()):
+            raise ValueError(f"The row has a value in the last column, which has no name. {_TITLE_HINT}")
+        table = table.select(range(len(names)))
         for name in header.padded.intersection(names):
             table = table.set_column(names.index(name), name, csv_cells.trimmed(table[name]))
         return table

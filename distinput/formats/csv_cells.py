@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan", "\\N"])
+_NUMERIC_SHARE = 0.95
 _WHOLE = r"(0|[1-9]\d*)"
 _INTEGER = rf"-?{_WHOLE}"
 _FLOAT = rf"[+-]?(({_WHOLE}(\.\d*)?|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
@@ -13,11 +14,19 @@ _COMMA_NUMBER = r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?|-?\d{1,3}(,\d{3})
 
 def infer_type(name: str, cells: pa.Array) -> pa.DataType:
     """The narrowest type that loses nothing: ids such as 007, +49 or 10**30 stay text."""
-    values = trimmed(cells.unique(), _NULLS).drop_null()
+    counted = cells.value_counts()
+    values = trimmed(counted.field("values"), _NULLS)
+    counts = counted.field("counts").filter(values.is_valid()).to_numpy()
+    values = values.drop_null()
     if not len(values):
         return pa.string()
     if _all_match(values, "(?i:true|false)"):
         return pa.bool_()
+    # A few words among numbers, such as #DIV/0!, are bad rows; they do not turn the column into text.
+    is_numeric = pc.match_substring_regex(values, rf"^([+-]?\d+|{_FLOAT}|{_COMMA_NUMBER})$")
+    if np.average(is_numeric.to_numpy(zero_copy_only=False), weights=counts) < _NUMERIC_SHARE:
+        return pa.string()
+    values = values.filter(is_numeric)
     if _all_match(values, r"[+-]?\d+"):
         kinds = (pa.int64(), pa.uint64()) if _all_match(values, _INTEGER) else ()
         return next((kind for kind in kinds if _casts(values, kind)), pa.string())

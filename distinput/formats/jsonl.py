@@ -22,6 +22,8 @@ from distinput.formats.tables import TableFormat, spread
 
 SAMPLE_BYTES = 2 << 20
 _BLANK = b" \t\r\n"
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|NaN')
+_CONSTANTS = {"NaN": None, "Infinity": np.inf, "-Infinity": -np.inf}
 _FAMILIES = {bool: pa.bool_(), str: pa.string(), int: "number", float: "number", list: "list", dict: "object"}
 
 
@@ -41,13 +43,10 @@ class JsonlFormat(TableFormat, LineFormat):
         samples = samples or next(([(file, rows)] for file in files if (rows := self._sample(file, 1))), [])
         if not samples:
             for file in files:
-                with self._blaming(file):
-                    for problem in self.read(file, 0, None):  # without a schema, every record is bad
-                        assert isinstance(problem, BadRecord)
-                        raise problem
+                self._check_blank(file)
             return
         rows = [row for _, rows in samples for row in rows]
-        names = self.columns or list(dict.fromkeys(chain(*rows, (n for n in self.dtypes if "." not in n))))
+        names = self.columns or self._keys(rows, "")
         for file, sample in samples:
             with self._blaming(file):
                 self._check_keys(sample, names, [rows for _, rows in samples])
@@ -55,9 +54,24 @@ class JsonlFormat(TableFormat, LineFormat):
             self._settle({name: self._infer(name, [row.get(name) for row in rows]) for name in names})
 
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
-        for chunk in self._chunks(file, start, stop):
-            rows = chunk.without_blanks(_BLANK)
-            yield from isolate(partial(self._convert, rows), rows.positions)
+        if self.schema is not None:
+            for chunk in self._rows(file, start, stop):
+                yield from isolate(partial(self._convert, self.schema, chunk), chunk.positions)
+
+    def _rows(self, file: File, start: int, stop: int | None) -> Iterator[Chunk]:
+        return (chunk.without_blanks(_BLANK) for chunk in self._chunks(file, start, stop))
+
+    def _check_blank(self, file: File) -> None:
+        """Where no object was found, a file must have nothing at all."""
+        with self._blaming(file):
+            for chunk in self._rows(file, 0, None):
+                if len(chunk.positions):
+                    try:
+                        _parse_object(chunk.joined(0, 1))
+                        cause = "No line near the start is a JSON object with keys."
+                    except ValueError as error:
+                        cause = str(error)
+                    raise BadRecord(int(chunk.positions[0]), cause)
 
     def _sample(self, file: File, file_count: int) -> list[dict[str, Any]]:
         """The first objects. What is wrong with the file is reported when it is read."""
@@ -83,6 +97,11 @@ class JsonlFormat(TableFormat, LineFormat):
                         "If it may be absent, name it in dtypes= or fill=.",
                     )
 
+    def _keys(self, objects: list[dict[str, Any]], prefix: str) -> list[str]:
+        """The keys that were seen, and those that `dtypes` adds at this depth."""
+        stated = (name.removeprefix(prefix) for name in self.dtypes if name.startswith(prefix))
+        return list(dict.fromkeys(chain(*objects, (key for key in stated if "." not in key))))
+
     def _infer(self, name: str, values: list[Any]) -> pa.DataType:
         """The type of most values; the others will be bad records."""
         stated = self.dtypes.get(name)
@@ -101,7 +120,7 @@ class JsonlFormat(TableFormat, LineFormat):
             return stated
         if family == "object":
             cells = [cell for cell in values if type(cell) is dict]
-            keys = dict.fromkeys(chain(*cells))
+            keys = self._keys(cells, f"{name}.")
             return pa.struct(
                 {key: self._infer(f"{name}.{key}", [cell.get(key) for cell in cells]) for key in keys}
             )
@@ -111,71 +130,96 @@ class JsonlFormat(TableFormat, LineFormat):
             return self._infer(name, [np.asarray(self.fill[name]).tolist()])
         return pa.string() if family is None else family
 
-    def _convert(self, chunk: Chunk, first: int, stop: int) -> Any:
-        data = chunk.joined(first, stop)
+    def _convert(self, schema: pa.Schema, chunk: Chunk, first: int, stop: int) -> Any:
+        parsed = _parsed_type(pa.struct(schema))
         try:
-            # Arrow ignores line ends. With every line in braces and a row for each, lines and rows match.
-            if self.schema is None or not _in_braces(chunk, first, stop):
-                raise ValueError("No line near the start of a file is a JSON object with keys.")
-            table = self._arrow_table(data, self.schema)
-            if len(table) != stop - first:
-                raise ValueError("A line has more than one object.")
-        except ValueError as error:
+            table = self._parse(pa.schema(parsed), chunk, first, stop)
+        except ValueError:
             if stop - first > 1:
                 raise
-            self._check_object(_parse_object(data))
-            raise ValueError(re.sub(r" in row \d+$", "", str(error))) from None
-        return columns_of(table, self.fill)
+            # Python's parser says what is wrong, and takes what Arrow's cannot, such as a line over 1 MB.
+            row = self._conformed("", _parse_object(chunk.joined(first, stop), _unique_keys), parsed)
+            table = pa.Table.from_struct_array(pa.array([row], parsed))
+        return columns_of(table if table.schema == schema else table.cast(schema), self.fill)
 
-    def _arrow_table(self, data: bytes, schema: pa.Schema) -> pa.Table:
-        parsed = pa.schema(_parsed_type(pa.struct(schema)))
-        table = pyarrow.json.read_json(
-            pa.BufferReader(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(
-                parsed, unexpected_field_behavior="ignore" if self.columns else "error"
-            ),
+    def _parse(self, schema: pa.Schema, chunk: Chunk, first: int, stop: int) -> pa.Table:
+        # Arrow ignores line ends. With every line in braces and a row for each, lines and rows match.
+        if not _in_braces(chunk, first, stop):
+            raise ValueError("A line is not an object.")
+        data = chunk.joined(first, stop)
+        unknown_keys = "ignore" if self.columns else "error"
+        parse = partial(
+            pyarrow.json.read_json,
+            read_options=pyarrow.json.ReadOptions(use_threads=False, block_size=2 * len(data)),
+            parse_options=pyarrow.json.ParseOptions(schema, unexpected_field_behavior=unknown_keys),
         )
-        return table if parsed == schema else table.cast(schema)
+        try:
+            table = parse(pa.BufferReader(data))
+        except pa.ArrowInvalid:
+            if b"NaN" not in data:  # which Python writes, though JSON does not have it
+                raise
+            table = parse(pa.BufferReader(_STRING_OR_NAN.sub(lambda match: match[1] or b"null", data)))
+        if len(table) != stop - first:
+            raise ValueError("A line has more than one object.")
+        return table
 
-    def _check_object(self, row: dict[str, Any]) -> None:
-        """Arrow does not say which key it refused, so try them one at a time."""
-        fields = {field.name: field for field in self.schema or ()}
-        for name, value in row.items():
-            if name in fields:
-                try:
-                    self._arrow_table(json.dumps({name: value}).encode(), pa.schema([fields[name]]))
-                except pa.ArrowInvalid:
-                    raise ValueError(
-                        f"Column {name!r} is {fields[name].type}, but has {json.dumps(value)[:100]}. "
-                        "If the value is right, state the column's type in dtypes=."
-                    ) from None
-            elif self.columns is None:
+    def _conformed(self, name: str, value: Any, kind: pa.DataType) -> Any:
+        """`value`, ready for `pa.array`, which left to itself would coerce it or drop its keys."""
+        if type(value) is dict and pa.types.is_struct(kind):
+            prefix = name and f"{name}."
+            if self.columns is None and (unknown := [key for key in value if key not in kind.names]):
                 raise ValueError(
-                    f"Key {name!r} is not in the first lines. Add it to dtypes=, or pass columns=."
+                    f"Key {prefix + unknown[0]!r} is not in the first lines. "
+                    "Add it to dtypes=, or pass columns=."
                 )
+            return {key: self._conformed(prefix + key, value.get(key), kind[key].type) for key in kind.names}
+        if type(value) is list and is_list(kind):
+            return [self._conformed(name, item, kind.value_type) for item in value]
+        if type(value) in (int, float) and pa.types.is_floating(kind):
+            return float(str(value))  # by way of text, an integer that is too large becomes infinity
+        if value is None or _fits(value, kind):
+            return value
+        raise ValueError(
+            f"Column {name!r} is {kind}, but has {json.dumps(value)[:100]}. "
+            "If the value is right, state the column's type in dtypes=."
+        )
+
+
+def _fits(value: Any, kind: pa.DataType) -> bool:
+    if type(value) is int and pa.types.is_integer(kind):
+        low = -(1 << kind.bit_width - 1) if pa.types.is_signed_integer(kind) else 0
+        return low <= value < low + (1 << kind.bit_width)
+    return kind == _FAMILIES[type(value)] if type(value) in (bool, str) else False
 
 
 def _parsed_type(kind: pa.DataType) -> pa.DataType:
-    """What to parse a `kind` as, since Arrow's parser knows fewer types than its casts do."""
+    """What to parse a `kind` as: JSON has fewer types than Arrow, whose casts make the rest."""
     if pa.types.is_struct(kind):
         return pa.struct({field.name: _parsed_type(field.type) for field in kind})
     if is_list(kind):
         return pa.list_(_parsed_type(kind.value_type))
-    return pa.string() if pa.types.is_date(kind) else pa.float64() if pa.types.is_float16(kind) else kind
+    if pa.types.is_floating(kind):
+        return pa.float64()
+    return kind if pa.types.is_integer(kind) or pa.types.is_boolean(kind) else pa.string()
 
 
-def _parse_object(line: bytes) -> dict[str, Any]:
+def _parse_object(line: bytes, object_pairs_hook: Any = None) -> dict[str, Any]:
     try:
-        row = json.loads(decode(line))
-    except (json.JSONDecodeError, RecursionError) as error:
-        reason = (
-            f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        )
-        raise ValueError(f"The line is not one whole JSON object: {reason}.") from None
+        row = json.loads(decode(line), parse_constant=_CONSTANTS.get, object_pairs_hook=object_pairs_hook)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"The line is not one JSON object: {error.msg} at column {error.pos + 1}.") from None
+    except RecursionError:
+        raise ValueError("The line is nested too deeply.") from None
     if not isinstance(row, dict):
         raise ValueError(f"The line is a JSON {type(row).__name__}, not an object.")
     return row
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"Key {key!r} is given more than once.")
+    return dict(pairs)
 
 
 def _in_braces(chunk: Chunk, first: int, stop: int) -> bool:

@@ -51,6 +51,8 @@ class TableFormat(Format):
     def _settle(self, types: Mapping[str, pa.DataType]) -> None:
         """Fix the schema, and check that `dtypes` and `fill` fit it."""
         self.schema = pa.schema(types.items())
+        if not self.spec():
+            raise BadRecord(0, "The file has no columns.")
         parts = [part for name, kind in types.items() for part in _parts(name, stored_type(kind))]
         names = list(dict(parts))
         for name in [*self.dtypes, *self.fill]:

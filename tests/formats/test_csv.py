@@ -47,6 +47,7 @@ def short_sample(monkeypatch):
         (CLEAN.replace(",", "\t"), {}),
         (CLEAN.replace(",", ":"), {"delimiter": ":"}),
         (CLEAN.rstrip(), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
         ("\n" + CLEAN.replace("\n", "\n\n,,\n  \n"), {}),
         ('"id","name","score"\n"1","ann","0.5"\n"2","bob","2"', {}),
         ("id, name, score\n1, ann, 0.5\n2, bob, 2\n", {}),
@@ -140,6 +141,16 @@ def test_a_bad_row_is_stepped_over(row, cause, short_sample):
         assert [first, last] == ROWS
         assert cause in bad.cause
         assert form.locate(file, bad.position) == "line 3"
+
+
+def test_a_rare_word_among_numbers_is_a_bad_row():
+    *good, bad = values_in(CsvFormat(), "x\n" + "1\n" * 99 + "#DIV/0!\n")
+    assert good == [{"x": 1}] * 99 and "'#DIV/0!'" in bad.cause
+
+
+def test_a_column_without_a_name_is_never_dropped_silently():
+    assert values_in(CsvFormat(), ",x\n0,a\n") == [{"": 0, "x": "a"}]
+    assert "skip_lines" in values_in(CsvFormat(), "Report,\nx,y\n")[0].cause
 
 
 def test_an_unclosed_quote_is_reported():

@@ -77,6 +77,25 @@ def test_columns_and_stated_types():
 
 def test_an_object_that_never_has_keys_is_left_out():
     assert values_in(JsonlFormat(), '{"a": 1, "meta": {}, "l": [{}]}') == [{"a": 1}]
+    assert values_in(JsonlFormat(dtypes={"meta.s": str}), '{"meta": {}}') == [{"meta": {"s": None}}]
+    with pytest.raises(DataError, match="no columns"):
+        values_in(JsonlFormat(), '{"meta": {}}')
+
+
+def test_nan_is_a_null_outside_strings():
+    text = 'a \\" NaN, b'
+    rows = values_in(JsonlFormat(), dumped([{"s": text, "x": [np.nan, 1.5]}, {"s": np.nan, "x": []}]))
+    assert rows == [{"s": text, "x": ["NaN", 1.5]}, {"s": None, "x": []}]
+
+
+def test_lines_longer_than_a_block():
+    rows = [{**ROWS[1], "day": "x" * size} for size in (1, 3 << 20, 1)]
+    assert values_in(JsonlFormat(), dumped(rows)) == rows
+
+
+def test_numbers_that_only_python_parses():
+    rows = [{"x": -np.inf}, {"x": 10**30}, {"x": 0.5}]
+    assert values_in(JsonlFormat(), dumped(rows)) == [{"x": -np.inf}, {"x": 1e30}, {"x": 0.5}]
 
 
 def test_large_integers_are_never_rounded():
@@ -89,7 +108,7 @@ def test_large_integers_are_never_rounded():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"a": 1', "not one whole JSON object"),
+        (b'{"a": 1', "not one JSON object"),
         (b'{"a": 1} {"a": 2}', "Extra data"),
         (b"null", "not an object"),
         (b"[1]", "not an object"),
@@ -97,10 +116,10 @@ def test_large_integers_are_never_rounded():
         (b'{"a": "1"}', "'a' is int64, but has \"1\""),
         (b'{"a": 99999999999999999999}', "dtypes="),
         (b'{"a": 1, "b": 2}', "Key 'b'"),
-        (b'{"a": 1, "a": 2}', "twice"),
+        (b'{"a": 1, "a": 2}', "more than once"),
         (b'{"a": 1, "s": "\xe9"}', "encoding="),
         (b'{"s": "x"}', "fill={'a'"),
-        (b'{"a": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "recursion"),
+        (b'{"a": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "too deeply"),
     ],
     ids=lambda value: repr(value[:24]),
 )
