@@ -94,14 +94,19 @@ def join(address: Address, timeout: float = 600.0) -> None:
     global _holders
     import ray
 
+    def is_elsewhere() -> bool:
+        return _is_connected() and ray.get_runtime_context().get_session_name() != address.session
+
     with _lock:
+        if is_elsewhere() and not _answers(ray.get_runtime_context().gcs_address, timeout):
+            _teardown.close()  # A pool's process outlives one strategy, and serves the next.
+        if is_elsewhere():
+            raise DistinputError(f"This process is connected to another Ray than the one at {address.gcs}.")
         if not _is_connected():
             with _new_connection() as undo:
                 _use_token(undo, address.token)
                 _connect(undo, address.gcs, timeout, namespace=address.namespace)
             _holders += 1
-        elif ray.get_runtime_context().get_session_name() != address.session:
-            raise DistinputError(f"This process is connected to another Ray than the one at {address.gcs}.")
 
 
 def _is_connected() -> bool:
@@ -174,11 +179,8 @@ def _connect(undo: ExitStack, gcs: str, timeout: float, **options: Any) -> None:
     from ray._private.worker import global_worker
 
     endpoint = None if "://" in gcs else parse_address(gcs)
-    if endpoint:
-        try:  # Ray itself would retry for many minutes.
-            socket.create_connection((endpoint[0], int(endpoint[1])), timeout).close()
-        except OSError as error:
-            raise DistinputError(f"No Ray answers at {gcs} ({error}); it may have shut down.") from error
+    if endpoint and not _answers(gcs, timeout):  # Ray itself would retry for many minutes.
+        raise DistinputError(f"No Ray answers at {gcs}; it may have shut down.")
 
     with ExitStack() as restore:
         if endpoint and is_localhost(endpoint[0]):
@@ -197,6 +199,15 @@ def _connect(undo: ExitStack, gcs: str, timeout: float, **options: Any) -> None:
             ray.init(gcs, logging_level=logging.ERROR, **options)
         finally:
             node = global_worker.node  # The user may later put a connection of their own in its place.
+
+
+def _answers(gcs: str, timeout: float) -> bool:
+    host, _, port = gcs.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout).close()
+    except OSError:
+        return False
+    return True
 
 
 def _token_environment(token: str | None) -> dict[str, str]:
@@ -261,8 +272,9 @@ def _keep_node(folder: str, driver_pid: str) -> None:
         os.write(report, f"{_start_node(folder)}\n".encode())
         while os.getppid() == int(driver_pid):  # Not a pipe: a fork of the driver would hold that open.
             time.sleep(0.2)
+            os.waitpid(-1, os.WNOHANG)  # Reap the orphans that have ended.
     except Exception:
-        logging.exception("Starting Ray failed.")
+        logging.exception("The embedded Ray failed.")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill_descendants()
@@ -309,7 +321,12 @@ def _start_node(folder: str) -> str:
         return start_process(command, *args, **kwargs)
 
     vars(services)["start_ray_process"] = start_with_flags
-    config: dict[str, Any] = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+    config: dict[str, Any] = {
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,
+        # Or a process that joined is ended a minute after this Ray, whatever it is doing by then.
+        "gcs_rpc_server_reconnect_timeout_s": 365 * 24 * 3600,
+    }
     parameters = RayParams(
         node_ip_address=_LOOPBACK,
         temp_dir=folder,
@@ -325,13 +342,8 @@ def _start_node(folder: str) -> str:
 def _kill_descendants() -> None:
     importlib.import_module("ray")  # Puts the psutil that it bundles on the path.
     psutil = importlib.import_module("psutil")
-    keeper = psutil.Process()
-    # Ray's daemons and workers go first. What a worker started gets a moment to notice and tidy up, as
-    # the process does that unlinks shared memory for `multiprocessing`.
-    doomed = [process for child in keeper.children() for process in (child, *child.children())]
-    grace_ends = time.monotonic() + 1
-    while survivors := keeper.children(recursive=True):
-        for process in doomed if time.monotonic() < grace_ends else survivors:
+    while survivors := psutil.Process().children(recursive=True):
+        for process in survivors:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        psutil.wait_procs(survivors, timeout=0.02)
+        psutil.wait_procs(survivors, timeout=0.1)
