@@ -44,8 +44,8 @@ def _convert_leaf(copy_array: CopyArray, leaf: Any) -> Any:
         values = [convert(copy_array, value) for value in leaf.values]
         return PerReplica(values, _plain(leaf.count), convert(copy_array, leaf.masks))
     if isinstance(leaf, list):
-        array = _list_as_array(leaf)
-        return [convert(copy_array, item) for item in leaf] if array is None else copy_array(array)
+        numbers = _list_as_array(leaf)
+        return [convert(copy_array, item) for item in leaf] if numbers is None else copy_array(numbers)
     return leaf
 
 

@@ -13,8 +13,9 @@ from distinput.frameworks.convert import convert, numeric_dtype
 class JaxTransfer:
     def __init__(self, device: Any):
         # JAX's context managers hold for one thread, so their settings are read here, in the caller's.
-        self._x64 = jax.config.jax_enable_x64
-        device = jax.config.jax_default_device if device is None else device
+        settings: Any = jax.config
+        self._x64 = settings.jax_enable_x64
+        device = settings.jax_default_device if device is None else device
         self._device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
         if not isinstance(self._device, jax.Device | jax.sharding.Sharding | None):
             raise TypeError(f"device must be a jax.Device, a sharding or a platform's name, not {device!r}.")
