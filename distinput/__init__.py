@@ -1,0 +1,93 @@
+"""distinput: one input pipeline, sharded over Ray actors, feeding every replica in step."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from distinput.devices import DeviceSpec, InputWorkers, ReplicaDeviceMap, WorkerDeviceMap
+from distinput.errors import (
+    CheckpointError,
+    DataError,
+    DistinputError,
+    OutOfRangeError,
+    ShardingError,
+    StallError,
+    WorkerError,
+)
+from distinput.formats.feature import Feature
+from distinput.frameworks import to_jax, to_torch
+from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.options import (
+    AUTOTUNE,
+    INFINITE_CARDINALITY,
+    SHARD_HINT,
+    UNKNOWN_CARDINALITY,
+    AutoShardPolicy,
+)
+from distinput.progress_bar import progress
+from distinput.ragged import Ragged
+from distinput.sharding.context import InputContext
+from distinput.sharding.planner import auto_shard
+from distinput.spec import ArraySpec
+from distinput.values import PerReplica, ReplicaStep
+
+if TYPE_CHECKING:
+    from distinput.runtime.distributed import DistributedDataset, ReplicaStream
+    from distinput.runtime.multi_device import MultiDeviceIterator
+    from distinput.runtime.replica import get_replica_context
+    from distinput.runtime.strategy import Strategy
+
+__version__ = "0.1.0"
+
+# These need Ray, which is imported when the first of them is used.
+_RUNTIME = {
+    "DistributedDataset": "distributed",
+    "ReplicaStream": "distributed",
+    "MultiDeviceIterator": "multi_device",
+    "get_replica_context": "replica",
+    "Strategy": "strategy",
+}
+
+__all__ = [
+    "AUTOTUNE",
+    "INFINITE_CARDINALITY",
+    "SHARD_HINT",
+    "UNKNOWN_CARDINALITY",
+    "ArraySpec",
+    "AutoShardPolicy",
+    "CheckpointError",
+    "DataError",
+    "Dataset",
+    "DeviceSpec",
+    "DistinputError",
+    "DistributedDataset",
+    "Feature",
+    "InputContext",
+    "InputWorkers",
+    "MultiDeviceIterator",
+    "OutOfRangeError",
+    "PerReplica",
+    "Ragged",
+    "ReplicaDeviceMap",
+    "ReplicaStep",
+    "ReplicaStream",
+    "ShardingError",
+    "StallError",
+    "Strategy",
+    "WorkerDeviceMap",
+    "WorkerError",
+    "auto_shard",
+    "get_replica_context",
+    "progress",
+    "to_jax",
+    "to_torch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _RUNTIME:
+        raise AttributeError(f"module 'distinput' has no attribute {name!r}")
+    return getattr(import_module(f"distinput.runtime.{_RUNTIME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

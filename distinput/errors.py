@@ -15,6 +15,20 @@ class ShardingError(DistinputError):
 class DataError(DistinputError):
     """A bad record or a failing user function. The message has its place and its traceback."""
 
+    def __init__(
+        self,
+        message: str,
+        stage: str | None = None,
+        worker: int | None = None,
+        file: str | None = None,
+        record: str | None = None,
+    ):
+        super().__init__(message)
+        self.stage = stage
+        self.worker = worker
+        self.file = file
+        self.record = record
+
 
 class CheckpointError(DistinputError):
     """A checkpoint is damaged, or was not made by this pipeline over these files."""

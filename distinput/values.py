@@ -23,6 +23,11 @@ class PerReplica:
         """For each replica, which rows are real."""
         return self._masks or tuple(map(full_mask, self.values))
 
+    @property
+    def padded(self) -> bool:
+        """Whether it comes from a dataset with `remainder="pad"`, so that some rows may not be real."""
+        return self._masks is not None
+
     def __repr__(self) -> str:
         count = "" if self.count is None else f", count={self.count}"
         return f"PerReplica({self.values!r}{count})"

@@ -1,0 +1,228 @@
+"""Turning values into leaves and leaves into columns, and picking rows from columns."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.ragged import Ragged, offsets_of
+
+Column = np.ndarray | Ragged  # The first axis is the row. A `Ragged` holds cells of varying length.
+Index = range | np.ndarray
+Selection = slice | np.ndarray
+
+_TEXT = frozenset({str, bytes, NoneType, np.str_, np.bytes_})
+_NUMBERS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
+_LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
+
+
+class Irregular(ValueError):
+    """The values do not fit one column."""
+
+
+def select(index: Index, selection: Selection) -> Index:
+    if isinstance(index, np.ndarray) or isinstance(selection, slice):
+        return index[selection]
+    return selection if (index.start, index.step) == (0, 1) else selection * index.step + index.start
+
+
+def as_array(index: Index) -> np.ndarray:
+    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def as_leaf(value: Any) -> Any:
+    """Numbers, lists and tensors become NumPy values. Other objects pass, for a later function to use."""
+    kind = type(value)
+    if kind in _LEAVES:
+        return value
+    if kind in _NUMBERS:
+        return value if kind is int and not -(2**63) <= value < 2**63 else _NUMBERS[kind](value)
+    if isinstance(value, list):
+        return _from_list(value)
+    return np.asarray(value) if hasattr(value, "__dlpack__") else value
+
+
+def as_elements(values: list[Any]) -> list[Nest]:
+    """`values` with every leaf passed through `as_leaf`."""
+    kinds = set(map(type, values))
+    if kinds == {dict}:
+        kinds = set(map(type, chain.from_iterable(map(dict.values, values))))
+    elif kinds == {tuple}:
+        kinds = set(map(type, chain.from_iterable(values)))
+    elif kinds == {int} or kinds == {float}:
+        try:
+            return list(np.array(values, _NUMBERS[type(values[0])]))
+        except OverflowError:
+            pass
+    return values if kinds <= _LEAVES else [nest.map_leaves(as_leaf, value) for value in values]
+
+
+def as_column(value: Any) -> Column:
+    """An array-like whose first axis is the row, with text as objects."""
+    if isinstance(value, Ragged):
+        return value
+    column = as_ndarray(value)
+    if isinstance(value, list) and column.dtype == object and set(map(type, column.flat)) == {np.ndarray}:
+        return to_column(column.tolist(), promote=True)
+    return column
+
+
+def as_ndarray(value: Any) -> np.ndarray:
+    leaf = as_leaf(value)
+    array = np.array(leaf, object) if type(leaf) in _TEXT else np.asarray(leaf)
+    return array.astype(object) if array.dtype.kind in "SU" else array
+
+
+def to_column(values: Sequence[Any], promote: bool = False) -> Column:
+    """One leaf of many rows. Without `promote`, mixed dtypes are `Irregular`."""
+    kinds = set(map(type, values))
+    if kinds <= _TEXT:
+        return objects(values)
+    kind = next(iter(kinds)) if len(kinds) == 1 else None
+    try:
+        if kind in _NUMBERS or (kind and issubclass(kind, np.number | np.bool_)):
+            return np.array(values, _NUMBERS.get(kind, kind))
+        if kind is list:
+            flat = list(chain.from_iterable(values))
+            if len(inner := set(map(type, flat))) == 1 and (dtype := _NUMBERS.get(inner.pop())):
+                return _cells(np.array(flat, dtype), values)
+    except OverflowError:
+        pass
+    if Ragged in kinds:
+        raise Irregular("A Ragged value cannot be batched again.")
+    return _from_arrays(values if kind is np.ndarray else list(map(as_ndarray, values)), promote)
+
+
+def common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype:
+    """What the arrays promote to. An empty one has no say: `[]` has no dtype of its own."""
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    textual = {dtype.kind in "OSU" for dtype in dtypes}
+    if len(textual) > 1:
+        raise Irregular(f"Cannot batch text or None with numbers: {', '.join(sorted(map(str, dtypes)))}.")
+    return np.dtype(object) if textual.pop() else np.result_type(*dtypes)
+
+
+def concatenate(columns: Sequence[Any]) -> Column:
+    """Join columns of one kind, dtype and row shape."""
+    if len({(type(column), column.dtype, column.shape[1:]) for column in columns}) > 1:
+        raise Irregular("Columns differ.")
+    if isinstance(columns[0], Ragged):
+        lengths = np.concatenate([column.lengths for column in columns])
+        return Ragged(np.concatenate([column.values for column in columns]), offsets_of(lengths))
+    return np.concatenate(columns)
+
+
+def as_ragged(column: Column) -> Ragged:
+    if isinstance(column, Ragged):
+        return column
+    rows, length, *rest = column.shape
+    return Ragged(column.reshape(rows * length, *rest), np.arange(rows + 1) * length)
+
+
+def borrowed(column: Column) -> Column:
+    """A read-only view, which `gather` will copy rather than hand out."""
+    if isinstance(column, Ragged):
+        return Ragged(borrowed(column.values), column.offsets)
+    view = column.view()
+    view.flags.writeable = False
+    return view
+
+
+def gather(column: Column, index: Index, out: np.ndarray | None = None) -> Any:
+    """The rows at `index`, writable and safe to change."""
+    if isinstance(index, range):
+        rows = column[index.start : index.stop : index.step]
+        if out is None:
+            array = rows.values if isinstance(rows, Ragged) else rows
+            return rows if array.flags.writeable else rows.copy()
+    elif isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned:
+        # `take` would copy any other column whole, and under mode "raise" it would buffer `out`.
+        return column.take(index, axis=0, out=out, mode="clip")
+    else:
+        rows = column[index]
+    if out is None:
+        return rows
+    out[...] = rows
+    return out
+
+
+class Gather:
+    """Rows that are still to be gathered, so that they can be written straight to where they go."""
+
+    def __init__(self, column: np.ndarray, index: Index):
+        self.column = column
+        self.index = index
+        self.dtype = column.dtype
+        self.shape = (len(index), *column.shape[1:])
+        self.nbytes = math.prod(self.shape) * column.itemsize
+
+    def array(self, out: np.ndarray | None = None) -> np.ndarray:
+        return gather(self.column, self.index, out)
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes a nest, leaf or column holds."""
+    if isinstance(value, dict | tuple):
+        return sum(map(size_of, nest.leaves(value)))
+    if isinstance(value, str | bytes):
+        return len(value) + 48
+    if isinstance(value, Ragged):
+        return size_of(value.values)
+    if isinstance(value, Gather):
+        return size_of(value.column) * len(value.index) // max(1, len(value.column))
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return sampled_size(value.reshape(-1))
+    if isinstance(value, list):
+        return len(value) * (size_of(value[0]) if value else 0)
+    return getattr(value, "nbytes", 32)
+
+
+def sampled_size(values: Sequence[Any] | np.ndarray) -> int:
+    sample = values[:: len(values) // 4 + 1]
+    return sum(map(size_of, sample)) * len(values) // max(1, len(sample))
+
+
+def _from_list(values: list[Any]) -> np.ndarray:
+    if not values:
+        return np.empty(0, np.int64)  # Most often a line with no tokens.
+    if isinstance(values[0], str | bytes | dict):
+        return objects(values)
+    try:
+        array = np.array(values)
+    except ValueError:
+        return objects(list(map(as_leaf, values)))
+    return np.array(values, object) if array.dtype.kind in "SU" else array
+
+
+def _from_arrays(arrays: Sequence[np.ndarray], promote: bool) -> Column:
+    first = arrays[0]
+    rule: dict[str, Any] = {"casting": "no"}
+    if promote or first.dtype.kind in "SU":
+        rule = {"dtype": common_dtype(arrays), "casting": "unsafe"}
+    try:
+        if first.ndim == 0:
+            return np.stack(arrays, **rule)
+        return _cells(np.concatenate(arrays, **rule), arrays)
+    except (TypeError, ValueError):
+        raise Irregular(shapes_differ([array.shape for array in arrays])) from None
+
+
+def _cells(flat: np.ndarray, rows: Sequence[Any]) -> Column:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    if (lengths == lengths[0]).all():
+        return flat.reshape(len(rows), lengths[0], *flat.shape[1:])
+    return Ragged(flat, offsets_of(lengths))
+
+
+def shapes_differ(shapes: Sequence[tuple[int, ...]]) -> str:
+    distinct = " and ".join(map(str, list(dict.fromkeys(shapes))[:2]))
+    return f"Cannot stack shapes {distinct}. For lengths that vary, use padded_batch or ragged_batch."

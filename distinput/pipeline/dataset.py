@@ -1,0 +1,449 @@
+"""The public face of a plan: each method checks its arguments and adds one operation."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from distinput import nest
+from distinput.errors import check_int
+from distinput.formats.base import Format
+from distinput.formats.files import find_files
+from distinput.nest import Nest
+from distinput.pipeline import columns, combine, functions, grouping, nested, order, sources
+from distinput.pipeline.cache import Cache
+from distinput.pipeline.collate import KeepRagged, Pad, Stack
+from distinput.pipeline.explain import explain
+from distinput.pipeline.file_source import FileRecords, Files
+from distinput.pipeline.iterator import DatasetIterator
+from distinput.pipeline.node import Node, Seed, is_endless
+from distinput.pipeline.options import (
+    AUTOTUNE,
+    INFINITE_CARDINALITY,
+    SHARD_HINT,
+    UNKNOWN_CARDINALITY,
+    AutoShardPolicy,
+)
+from distinput.pipeline.pack import Pack
+
+Fn = Callable[..., Any]
+Storage = dict[str, Any] | None
+
+
+class Dataset:
+    """An immutable, lazy pipeline. Start with one of the static methods; each `iter()` is the next epoch."""
+
+    def __init__(self, plan: Node):
+        if not isinstance(plan, Node):
+            raise TypeError("Make a Dataset with one of its sources, such as Dataset.from_tensor_slices.")
+        if plan.exact:
+            _ = plan.spec  # What can be checked without running anything fails here, where it was written.
+        self.plan = plan
+        self._epoch = 0
+
+    # Sources
+
+    @staticmethod
+    def range(*args: int) -> "Dataset":
+        """int64 numbers, with the arguments of Python's `range`."""
+        return Dataset(sources.Range(range(*(check_int("Each argument of range", arg) for arg in args))))
+
+    @staticmethod
+    def from_tensors(value: Nest) -> "Dataset":
+        """One element."""
+        row = nest.map_leaves(lambda leaf: columns.as_ndarray(leaf)[None], value)
+        return Dataset(sources.Slices.of(row, "from_tensors"))
+
+    @staticmethod
+    def from_tensor_slices(value: Nest) -> "Dataset":
+        """The rows of a nest of arrays. The arrays are not copied, so leave them unchanged."""
+        return Dataset(sources.Slices.of(value, "from_tensor_slices"))
+
+    @staticmethod
+    def from_npy(path: str | os.PathLike[str]) -> "Dataset":
+        """The rows of a local `.npy` file, memory-mapped."""
+        files = find_files(path, None)
+        if len(files) > 1 or not files[0].is_local:
+            raise ValueError("from_npy maps one local file. Join several with concatenate.")
+        source = sources.Npy(files[0].path)
+        if not source.array.ndim:
+            raise ValueError(f"{source.path} holds a scalar, which has no rows.")
+        return Dataset(source)
+
+    @staticmethod
+    def from_sequence(sequence: Any) -> "Dataset":
+        """Anything with `__len__` and `__getitem__`, such as a torch or Hugging Face dataset."""
+        if not (hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")):
+            raise TypeError(
+                f"from_sequence needs __len__ and __getitem__, which {type(sequence).__name__} lacks."
+            )
+        return Dataset(sources.FromSequence(sequence, len(sequence)))
+
+    @staticmethod
+    def from_generator(fn: Callable[[], Iterable[Nest]]) -> "Dataset":
+        """What `fn()` yields. It is called for each pass, by every worker, and must yield the same each time."""
+        return Dataset(sources.FromGenerator(_function("from_generator", fn)))
+
+    @staticmethod
+    def list_files(files: Any, *, storage_options: Storage = None) -> "Dataset":
+        """The paths, in order."""
+        return Dataset(Files(files=find_files(files, None, storage_options)))
+
+    @staticmethod
+    def from_text(
+        files: Any,
+        *,
+        encoding: str = "utf-8",
+        compression: str | None = "infer",
+        storage_options: Storage = None,
+    ) -> "Dataset":
+        """Lines, as `str` without their line ends."""
+        from distinput.formats.text import TextFormat
+
+        return _read(TextFormat(encoding), files, compression, storage_options)
+
+    @staticmethod
+    def from_csv(
+        files: Any,
+        columns: Sequence[str] | None = None,
+        *,
+        dtypes: dict[str, Any] | None = None,
+        fill: dict[str, Any] | None = None,
+        delimiter: str | None = None,
+        header: bool | Sequence[str] = True,
+        skip_lines: int = 0,
+        encoding: str = "utf-8",
+        compression: str | None = "infer",
+        storage_options: Storage = None,
+    ) -> "Dataset":
+        """Rows, as dicts."""
+        from distinput.formats.csv import CsvFormat
+
+        csv = CsvFormat(
+            columns,
+            dtypes=dtypes,
+            fill=fill,
+            delimiter=delimiter,
+            header=header,
+            skip_lines=skip_lines,
+            encoding=encoding,
+        )
+        return _read(csv, files, compression, storage_options)
+
+    @staticmethod
+    def from_jsonl(
+        files: Any,
+        columns: Sequence[str] | None = None,
+        *,
+        dtypes: dict[str, Any] | None = None,
+        fill: dict[str, Any] | None = None,
+        encoding: str = "utf-8",
+        compression: str | None = "infer",
+        storage_options: Storage = None,
+    ) -> "Dataset":
+        """One JSON object a line, as dicts."""
+        from distinput.formats.jsonl import JsonlFormat
+
+        jsonl = JsonlFormat(columns, dtypes=dtypes, fill=fill, encoding=encoding)
+        return _read(jsonl, files, compression, storage_options)
+
+    @staticmethod
+    def from_parquet(
+        files: Any,
+        columns: Sequence[str] | None = None,
+        *,
+        fill: dict[str, Any] | None = None,
+        storage_options: Storage = None,
+    ) -> "Dataset":
+        """Rows, as dicts."""
+        from distinput.formats.parquet import ParquetFormat
+
+        return _read(ParquetFormat(columns, fill=fill), files, None, storage_options)
+
+    @staticmethod
+    def from_tfrecord(
+        files: Any,
+        features: dict[str, Any] | None = None,
+        compression: str | None = "infer",
+        *,
+        storage_options: Storage = None,
+    ) -> "Dataset":
+        """Records as `bytes` or, given `features`, each parsed as a `tf.train.Example` into a dict."""
+        from distinput.formats.tfrecord import TFRecordFormat
+
+        return _read(TFRecordFormat(features), files, compression, storage_options)
+
+    @staticmethod
+    def from_tar(
+        files: Any, *, compression: str | None = "infer", storage_options: Storage = None
+    ) -> "Dataset":
+        """WebDataset samples: `{"__key__": str, extension: bytes}`."""
+        from distinput.formats.tar import TarFormat
+
+        return _read(TarFormat(), files, compression, storage_options)
+
+    @staticmethod
+    def zip(*datasets: Any) -> "Dataset":
+        """Elements side by side, until the shortest input ends. Takes datasets, or one nest of them."""
+        structure = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
+        structure = tuple(structure) if isinstance(structure, list) else structure
+        inputs = _plans("zip", nest.leaves(structure))
+        numbers = iter(range(len(inputs)))
+        return Dataset(combine.Zip(nest.map_leaves(lambda _: next(numbers), structure), inputs=inputs))
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Sequence["Dataset"], weights: Sequence[float] | None = None, seed: int | None = None
+    ) -> "Dataset":
+        """Each element from a dataset drawn by weight. When one ends, the others go on."""
+        plans = _plans("sample_from_datasets", datasets)
+        shares = np.ones(len(plans)) if weights is None else np.asarray(weights, float)
+        if (
+            shares.shape != (len(plans),)
+            or not np.isfinite(shares).all()
+            or shares.min() < 0
+            or not shares.any()
+        ):
+            raise ValueError("weights must hold a number for each dataset, none negative and not all zero.")
+        inputs = tuple(plan for plan, share in zip(plans, shares, strict=True) if share)
+        return Dataset(
+            combine.Sample(tuple(shares[shares > 0].tolist()), Seed.of(seed), inputs=inputs).check()
+        )
+
+    # Functions
+
+    def map(self, fn: Fn, num_parallel_calls: int | None = None, vectorized: bool = False) -> "Dataset":
+        """`fn` of each element, in order. A `vectorized` one is given any number of rows at once."""
+        return self._add(functions.Map, _function("map", fn), bool(vectorized), _threads(num_parallel_calls))
+
+    def random_map(self, fn: Fn, seed: int | None = None, num_parallel_calls: int | None = None) -> "Dataset":
+        """Calls `fn(..., rng=Generator)`, with randomness that does not depend on workers or restores."""
+        depth = sum(isinstance(node, functions.RandomMap) for node in self.plan.walk())
+        fn, threads = _function("random_map", fn), _threads(num_parallel_calls)
+        return self._add(functions.RandomMap, fn, False, threads, seed=Seed.of(seed), depth=depth)
+
+    def filter(self, fn: Fn, vectorized: bool = False) -> "Dataset":
+        """The elements for which `fn` is true. A `vectorized` one returns a bool for each row."""
+        return self._add(functions.Filter, _function("filter", fn), bool(vectorized))
+
+    def flat_map(self, fn: Callable[..., "Dataset"]) -> "Dataset":
+        """The elements of the dataset that `fn` returns for each element, one dataset after another."""
+        return self._add(nested.FlatMap, _function("flat_map", fn), seed=Seed.of(None))
+
+    def interleave(self, fn: Callable[..., "Dataset"], cycle_length: int, block_length: int = 1) -> "Dataset":
+        """Like `flat_map`, taking `block_length` elements in turn from `cycle_length` open datasets."""
+        return self._add(
+            nested.Interleave,
+            _function("interleave", fn),
+            seed=Seed.of(None),
+            cycle_length=check_int("cycle_length", cycle_length, 1),
+            block_length=check_int("block_length", block_length, 1),
+        )
+
+    def ignore_errors(self, max_errors: int = 100) -> "Dataset":
+        """Drops elements that failed upstream: at most `max_errors` for each worker in an epoch."""
+        return self._add(functions.IgnoreErrors, check_int("max_errors", max_errors, 0))
+
+    # Order
+
+    def shuffle(
+        self, buffer_size: int | None = None, seed: int | None = None, reshuffle_each_iteration: bool = True
+    ) -> "Dataset":
+        """Permutes consecutive windows of `buffer_size` (`None` is everything), and the order of files."""
+        if buffer_size is None and is_endless(self.plan):
+            raise ValueError(
+                "An endless dataset cannot be shuffled whole. Shuffle before repeat, or give a size."
+            )
+        window = None if buffer_size is None else check_int("buffer_size", buffer_size, 1)
+        return self._add(order.Shuffle, window, Seed.of(seed), bool(reshuffle_each_iteration))
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """`count` passes; `None` or -1 is for ever."""
+        return self._add(order.Repeat, None if count is None else _count(count))
+
+    def take(self, count: int) -> "Dataset":
+        """The first `count` elements; -1 is all."""
+        limit = _count(count)
+        return Dataset(self.plan) if limit is None else self._add(order.Take, limit)
+
+    def skip(self, count: int) -> "Dataset":
+        """All but the first `count` elements; -1 skips all."""
+        first = _count(count)
+        return self.take(0) if first is None else self._add(order.Stride, first, 1, f"skip({first})")
+
+    def shard(self, num_shards: Any, index: Any) -> "Dataset":
+        """Elements `index`, `index + num_shards`, ... With `SHARD_HINT` for both, each worker's own."""
+        if num_shards is SHARD_HINT and index is SHARD_HINT:
+            return self._add(order.Hint)
+        num_shards, index = check_int("num_shards", num_shards, 1), check_int("index", index)
+        if not 0 <= index < num_shards:
+            raise ValueError(f"index must be between 0 and {num_shards - 1}")
+        return Dataset(order.shard(self.plan, num_shards, index))
+
+    def concatenate(self, dataset: "Dataset") -> "Dataset":
+        """These elements, then those of `dataset`, which must have the same structure and dtypes."""
+        return Dataset(combine.Concatenate(inputs=_plans("concatenate", [self, dataset])).check())
+
+    def enumerate(self, start: int = 0) -> "Dataset":
+        """`(number, element)` pairs."""
+        return self._add(combine.Enumerate, check_int("start", start))
+
+    def cache(self) -> "Dataset":
+        """Keeps the first pass in memory, for all later passes and epochs."""
+        return self._add(Cache)
+
+    def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
+        """In one process, computes a block ahead in a thread. Workers always read ahead."""
+        size = check_int("buffer_size", buffer_size, AUTOTUNE)
+        return self._add(order.Prefetch, size) if size else Dataset(self.plan)
+
+    # Grouping
+
+    def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
+        """Stacks `size` elements along a new first axis."""
+        return self._batch("batch", Stack(), size, drop_remainder)
+
+    def padded_batch(
+        self, size: int, padded_shapes: Nest = None, padding_values: Nest = None, drop_remainder: bool = False
+    ) -> "Dataset":
+        """Like `batch`, padding each axis to its size in `padded_shapes`, or else to the longest row."""
+        return self._batch("padded_batch", self._pad(padded_shapes, padding_values), size, drop_remainder)
+
+    def ragged_batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
+        """Like `batch`, but an array leaf becomes a `Ragged` unless its source fixes its length."""
+        known = self.plan.spec if self.plan.exact else None
+        return self._batch("ragged_batch", KeepRagged(known), size, drop_remainder)
+
+    def unbatch(self) -> "Dataset":
+        """The rows of each element."""
+        return self._add(grouping.Unbatch)
+
+    def rebatch(self, size_or_sizes: int | Sequence[int], drop_remainder: bool = False) -> "Dataset":
+        """The same rows in batches of another size, or of several sizes in a cycle."""
+        given: Any = size_or_sizes if np.ndim(size_or_sizes) else [size_or_sizes]
+        sizes = tuple(check_int("Each size", size, 0) for size in given)
+        if not any(sizes):
+            raise ValueError("At least one size must be greater than zero.")
+        collate = self.plan.collate if isinstance(self.plan, grouping.Batch) else Stack()
+        collate = Stack() if isinstance(collate, Pad) else collate
+        return self.unbatch()._add(grouping.Batch, collate, bool(drop_remainder), sizes, "rebatch")
+
+    def window(
+        self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
+    ) -> "Dataset":
+        """Stacks `size` elements `stride` apart, starting every `shift` (by default `size`) elements."""
+        size, stride = check_int("size", size, 1), check_int("stride", stride, 1)
+        shift = size if shift is None else check_int("shift", shift, 1)
+        return self._add(grouping.Window, Stack(), bool(drop_remainder), size, shift, stride)
+
+    def bucket_by_sequence_length(
+        self,
+        length_fn: Fn,
+        boundaries: Sequence[int],
+        batch_sizes: Sequence[int],
+        pad_to_bucket_boundary: bool = False,
+        drop_remainder: bool = False,
+        *,
+        padded_shapes: Nest = None,
+        padding_values: Nest = None,
+    ) -> "Dataset":
+        """Padded batches of elements of similar length. Bucket `i` holds lengths below `boundaries[i]`."""
+        edges = tuple(check_int("Each boundary", edge, 1) for edge in boundaries)
+        sizes = tuple(check_int("Each batch size", size, 1) for size in batch_sizes)
+        if len(sizes) != len(edges) + 1 or any(low >= high for low, high in pairwise(edges)):
+            raise ValueError(
+                "boundaries must rise, and batch_sizes must have one more entry than boundaries."
+            )
+        pad, length_fn = self._pad(padded_shapes, padding_values), _function("length_fn", length_fn)
+        return self._add(
+            grouping.Bucket, pad, bool(drop_remainder), length_fn, edges, sizes, bool(pad_to_bucket_boundary)
+        )
+
+    def pack(self, length: int) -> "Dataset":
+        """Joins 1-D elements and cuts every `length`, into `values`, `segment_ids` and `positions`."""
+        return self._add(Pack, check_int("length", length, 1))
+
+    # About
+
+    def with_options(self, *, auto_shard_policy: AutoShardPolicy | str) -> "Dataset":
+        """Sets how the pipeline is sharded when it is distributed."""
+        return self._add(order.Options, AutoShardPolicy.of(auto_shard_policy))
+
+    @property
+    def element_spec(self) -> Nest:
+        """A nest of `ArraySpec`. After a user function it is learnt from the first element."""
+        return self.plan.spec
+
+    def cardinality(self) -> int:
+        """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`. Reads no data."""
+        return cardinality_of(self.plan.size)
+
+    def explain(self) -> str:
+        """The operations, and for a sharded dataset where it was sharded and why."""
+        return explain(self.plan)
+
+    def __iter__(self) -> DatasetIterator:
+        self._epoch += 1
+        return DatasetIterator(self.plan, self._epoch - 1, self._resume)
+
+    def __len__(self) -> int:
+        if (count := self.cardinality()) < 0:
+            raise TypeError("This dataset is endless, or its length is not known without reading it.")
+        return count
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Dataset {'.'.join(node.describe() for node in self.plan.walk())}>"
+
+    def _resume(self, plan: Node, next_epoch: int) -> None:
+        self.plan, self._epoch = plan, next_epoch
+
+    def _add(self, operation: Callable[..., Node], *arguments: Any, **keywords: Any) -> "Dataset":
+        return Dataset(operation(*arguments, **keywords, inputs=(self.plan,)))
+
+    def _batch(self, name: str, collate: Stack, size: int, drop_remainder: bool) -> "Dataset":
+        return self._add(grouping.Batch, collate, bool(drop_remainder), (check_int("size", size, 1),), name)
+
+    def _pad(self, shapes: Nest, values: Nest) -> Pad:
+        return Pad(shapes, values, self.plan.exact)
+
+
+def cardinality_of(size: float | None) -> int:
+    return UNKNOWN_CARDINALITY if size is None else INFINITE_CARDINALITY if size == math.inf else int(size)
+
+
+def _read(format: Format, files: Any, compression: str | None, storage_options: Storage) -> Dataset:
+    found = find_files(files, compression, storage_options)
+    format.prepare(found)
+    return Dataset(FileRecords(files=found, format=format))
+
+
+def _function(user: str, fn: Any) -> Fn:
+    if not callable(fn):
+        raise TypeError(f"{user} needs a function, not {type(fn).__name__}.")
+    return fn
+
+
+def _plans(user: str, datasets: Iterable[Any]) -> tuple[Node, ...]:
+    listed = [None] if isinstance(datasets, Dataset) else list(datasets)
+    if not all(isinstance(dataset, Dataset) for dataset in listed):
+        raise TypeError(f"{user} was given something other than the datasets that it needs.")
+    if not listed:
+        raise ValueError(f"{user} needs at least one dataset.")
+    return tuple(dataset.plan for dataset in listed)  # type: ignore[union-attr]
+
+
+def _count(count: Any) -> int | None:
+    number = check_int("count", count, -1)
+    return None if number == -1 else number
+
+
+def _threads(num_parallel_calls: int | None) -> int:
+    if num_parallel_calls == AUTOTUNE:
+        return os.cpu_count() or 1
+    return 1 if num_parallel_calls is None else check_int("num_parallel_calls", num_parallel_calls, 1)

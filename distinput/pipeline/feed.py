@@ -1,0 +1,175 @@
+"""Reading an input by exact counts, with a position that can be saved between any two elements."""
+
+from collections import deque
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.blocks import Block, Concrete, join
+from distinput.pipeline.meter import Meter
+from distinput.pipeline.node import Context, Node, State
+from distinput.pipeline.origins import Failure
+from distinput.spec import spec_of
+
+Mark = list[Any]  # a block's state, and how many elements on from it
+
+MAX_BLOCK_ROWS = 65_536  # bounds the index arrays that an operation makes at once
+_SMALL_BLOCK_ROWS = 1024
+_MERGE_SECONDS = 0.002
+_PROBE_FAILURES = 100
+
+
+class Pace:
+    """How many elements to compute at once: one at first, then as many as fit a time and a size."""
+
+    def __init__(self, seconds: float = 0.02, nbytes: int = 1 << 20, most: int = MAX_BLOCK_ROWS):
+        self._seconds = seconds
+        self._nbytes = nbytes
+        self._most = most
+        self._by_time = 1
+        self._by_size = most
+
+    def count(self, multiple: int = 1) -> int:
+        """With threads, a `multiple` of their number."""
+        count = max(1, min(self._by_time, self._by_size))
+        return count if multiple == 1 else multiple * max(count // multiple, 1 + (self._by_time > 1))
+
+    def update(self, count: int, seconds: float, nbytes: int) -> None:
+        wanted = count * self._seconds / max(seconds, 1e-9)
+        self._by_time = int(min(wanted, max(count * 8, self._by_time), self._most))
+        self._by_size = count * self._nbytes // max(nbytes, 1)
+
+
+class Feed:
+    """A node's elements, still lazy."""
+
+    def __init__(self, node: Node, context: Context, mark: Mark | None = None):
+        state, skip = mark or (None, 0)
+        self._blocks = node.run(context, state)
+        self._skip = skip
+        self._large: tuple[State, Block] | None = None  # met while merging small ones
+        self._merge_rows = 1
+        self._held: deque[tuple[Mark, Block]] = deque()
+        self._used = 0
+        self._available = 0
+        self._end: Mark = [state, skip]
+
+    def fill(self, count: float) -> int:
+        """Read on until `count` elements are at hand. Returns how many of them there are."""
+        while self._available < count and (fetched := self._fetch()):
+            self._held.append(fetched)
+            self._available += len(fetched[1])
+        return int(min(count, self._available))
+
+    def ready(self, most: int = MAX_BLOCK_ROWS) -> int:
+        """How many elements can be had without joining blocks; 0 at the end."""
+        return min(most, len(self._held[0][1]) - self._used) if self.fill(1) else 0
+
+    def look(self, count: int) -> Block:
+        """The next `count` elements, which must be at hand."""
+        pieces, start = [], self._used
+        for _, block in self._held:
+            stop = min(len(block), start + count)
+            pieces.append(block if stop - start == len(block) else block.take(slice(start, stop)))
+            count -= stop - start
+            start = 0
+            if not count:
+                break
+        return join(pieces)
+
+    def advance(self, count: int) -> None:
+        self._available -= count
+        self._used += count
+        while self._held and self._used >= len(self._held[0][1]):
+            (state, skip), block = self._held.popleft()
+            self._used -= len(block)
+            self._end = [state, skip + len(block)]
+
+    def take(self, count: int) -> Block:
+        block = self.look(count)
+        self.advance(count)
+        return block
+
+    def mark(self) -> Mark:
+        """The position of the next element."""
+        if not self._held:
+            return self._end
+        state, skip = self._held[0][0]
+        return [state, skip + self._used]
+
+    def groups(self, size: int) -> int:
+        """The next count that is whole groups of `size`, or what is left if that is less than one."""
+        ready = self.ready(max(size, MAX_BLOCK_ROWS))
+        return ready - ready % size or self.fill(size)
+
+    def _fetch(self) -> tuple[Mark, Block] | None:
+        while fetched := self._merged():
+            state, block = fetched
+            skip = min(self._skip, len(block))
+            self._skip -= skip
+            if skip < len(block):
+                return [state, skip], block.take(slice(skip, None)) if skip else block
+        return None
+
+    def _merged(self) -> tuple[State, Block] | None:
+        """The next block, with those after it if they are small and quick to come."""
+        deadline = perf_counter() + _MERGE_SECONDS
+        first, self._large = self._large or next(self._blocks, None), None
+        if first is None:
+            return None
+        blocks, rows = [first[1]], first[1].volume()
+        while rows < self._merge_rows and perf_counter() < deadline and (more := next(self._blocks, None)):
+            if more[1].volume() >= _SMALL_BLOCK_ROWS:
+                self._large = more
+                break
+            blocks.append(more[1])
+            rows += more[1].volume()
+        self._merge_rows = min(self._merge_rows * 2, _SMALL_BLOCK_ROWS)
+        return first[0], join(blocks)
+
+
+def forced(
+    node: Node, context: Context, mark: Mark | None, pace: Pace | None = None
+) -> Iterator[tuple[Mark, Concrete]]:
+    """A node's elements, computed a block at a time."""
+    feed, pace = Feed(node, context, mark), pace or Pace()
+    while feed.fill(1):
+        threads = 1 if context.probing or node.batch_axes else context.meter.parallel_calls
+        count = feed.ready(pace.count(threads))
+        count = feed.fill(threads) if count < threads else count
+        mark, start = feed.mark(), perf_counter()
+        block = feed.take(count).force()
+        pace.update(count, perf_counter() - start, block.nbytes())
+        yield mark, block
+
+
+class ForcedFeed(Feed):
+    """A feed whose elements are computed once, however often they are looked at."""
+
+    def __init__(self, node: Node, context: Context, mark: Mark | None = None):
+        super().__init__(node, context, mark)
+        self._forced = forced(node, context, mark)
+
+    def _fetch(self) -> tuple[Mark, Block] | None:
+        return next(self._forced, None)
+
+
+def moved(mark: Mark, count: int) -> Mark:
+    return [mark[0], mark[1] + count]
+
+
+def learn_spec(node: Node) -> Nest:
+    """The spec of the first element that can be made, or `None` if there are no elements."""
+    failures: list[Failure] = []
+    for _, block in forced(node, Context(Meter(), probing=True), None):
+        for element in block.elements():
+            if type(element) is not Failure:
+                return nest.map_leaves(spec_of, element)
+            failures.append(element)
+        if len(failures) > _PROBE_FAILURES:
+            break
+    if failures:
+        raise failures[0].error()
+    return None

@@ -1,0 +1,146 @@
+"""Iterating over a plan in this process."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import cached_property
+from operator import length_hint
+from typing import Any
+
+from distinput.errors import CheckpointError, OutOfRangeError
+from distinput.nest import Nest
+from distinput.pipeline import checkpoint
+from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.feed import Mark, forced, moved
+from distinput.pipeline.meter import Meter
+from distinput.pipeline.node import Context, Node, drawn_seeds, with_seeds
+from distinput.pipeline.order import Prefetch
+from distinput.pipeline.origins import Failure
+
+
+class GetNext:
+    """The names that tf.data's iterators have, for a class with `__next__`."""
+
+    __next__: Callable[[], Any]
+
+    def get_next(self) -> Any:
+        try:
+            return self.__next__()
+        except StopIteration:
+            raise OutOfRangeError("The epoch has ended.") from None
+
+    def get_next_as_optional(self) -> Any:
+        """The next value, or `None` at the end."""
+        try:
+            return self.__next__()
+        except StopIteration:
+            return None
+
+
+class DatasetIterator(GetNext):
+    """One epoch of a dataset."""
+
+    def __init__(self, plan: Node, epoch: int, on_load: Callable[[Node, int], None]):
+        self._on_load = on_load
+        self._meter = Meter()
+        self._start(plan, epoch, [None, 0], 0)
+
+    def __iter__(self) -> "DatasetIterator":
+        return self
+
+    def __next__(self) -> Nest:
+        for element in self._items:
+            return element
+        return self._refill()
+
+    @property
+    def skipped(self) -> int:
+        """How many elements `ignore_errors` has dropped."""
+        return self._meter.skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last element yielded, as JSON-able data."""
+        if self._writer is None:
+            position = Position(self._epoch, tuple(drawn_seeds(self._plan)))
+            if self._ended:
+                position = position.next_epoch()
+            elif self._mark[0] is not None:
+                position = position._replace(snapshots=(checkpoint.snapshot(self._mark, self._stop),))
+            self._writer = checkpoint.Writer(self._pipeline, position)
+        return self._writer.write(0 if self._ended else self._stop - length_hint(self._items))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`. The dataset's later epochs follow on from it."""
+        position = checkpoint.read(state, self._pipeline)
+        if position.layout:
+            raise CheckpointError(
+                "This checkpoint is from the middle of an epoch that was sharded over workers. "
+                "Load it into a distributed dataset, on any number of workers."
+            )
+        mark = position.mark(0, position.step) if position.step else [None, 0]
+        self._start(with_seeds(self._plan, position.seeds), position.epoch, mark, position.step)
+        self._on_load(self._plan, position.epoch + 1)
+
+    @cached_property
+    def _pipeline(self) -> str:
+        return checkpoint.identify(self._plan)
+
+    def _start(self, plan: Node, epoch: int, mark: Mark, step: int) -> None:
+        self._plan, self._epoch = plan, epoch
+        self._mark, self._stop = mark, step  # both as of the end of `_items`
+        self._items: Iterator[Nest] = iter([])
+        self._runs: Iterator[tuple[Mark, Any]] | None = None
+        self._failures = 0  # raised since the last element: a checkpoint does not count them as consumed
+        self._ended = False
+        self._writer: checkpoint.Writer | None = None
+
+    def _refill(self) -> Nest:
+        if self._ended:
+            raise StopIteration
+        # Runs that were interrupted, as by Ctrl-C, are not kept: they would look as if they had ended.
+        runs, self._runs = self._runs or self._open(), None
+        mark, run = next(runs, (None, None))
+        self._runs = runs
+        if type(run) is Failure:
+            self._failures += 1
+            raise run.error()
+        self._writer = None
+        if mark is None or run is None:
+            self._ended = True
+            raise StopIteration
+        self._mark, self._stop = moved(mark, len(run)), self._stop + self._failures + len(run)
+        self._items, self._failures = iter(run), 0
+        return next(self._items)
+
+    def _open(self) -> Iterator[tuple[Mark, Any]]:
+        runs = _runs(self._plan, Context(self._meter, self._epoch), moved(self._mark, self._failures))
+        return _one_ahead(runs) if any(isinstance(node, Prefetch) for node in self._plan.walk()) else runs
+
+
+def _runs(plan: Node, context: Context, start: Mark) -> Iterator[tuple[Mark, Any]]:
+    """Lists of elements, and between them single failures."""
+    for mark, block in forced(plan, context, start):
+        elements, done = block.elements(), 0
+        for position in (*block.failures(), len(elements)):
+            if position > done:
+                yield moved(mark, done), elements[done:position]
+            if position < len(elements):
+                yield moved(mark, position), elements[position]
+            done = position + 1
+
+
+def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Makes each item while the one before is in use. No thread outlives the item that it makes."""
+
+    def make(future: Future[Any]) -> None:
+        try:
+            future.set_result(next(items, None))
+        except BaseException as error:
+            future.set_exception(error)
+
+    item = next(items, None)
+    while item is not None:
+        future: Future[Any] = Future()
+        threading.Thread(target=make, args=(future,), name="distinput-prefetch", daemon=True).start()
+        yield item
+        item = future.result()

@@ -1,0 +1,38 @@
+"""What workers and buffers have in common: they die, come back empty, and are given their jobs again."""
+
+import secrets
+from typing import Any, Generic, TypeVar
+
+from distinput.errors import DistinputError
+from distinput.runtime.link import Link
+from distinput.runtime.waiting import Signal
+
+State = TypeVar("State")
+
+
+class Restartable(Generic[State]):
+    def __init__(self, link: Link, number: int):
+        self._link = link
+        self._number = number
+        self._life = secrets.token_hex(8)
+        self._jobs: dict[str, State] = {}
+        self._restored = False
+        self._changed = Signal()
+
+    async def watch(self, life: str, version: int) -> tuple[str, Any]:
+        """Returns only in another life: Ray sends the call again to an actor that it has restarted."""
+        await self._changed.until(lambda: life != self._life)
+        return self._life, None
+
+    def _finish_restoring(self) -> tuple[str, Any]:
+        self._restored = True
+        self._changed.notify()
+        return self._life, None
+
+    async def _job(self, job: str) -> State:
+        if not self._restored:
+            await self._changed.until(lambda: self._restored)
+        self._link.check()
+        if job not in self._jobs:
+            raise DistinputError("The distributed dataset is closed.")
+        return self._jobs[job]

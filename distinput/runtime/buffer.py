@@ -1,0 +1,201 @@
+"""The device-buffer actor. It holds references to chunks, never their data.
+
+There is one for each group of replicas. The first also leads: it keeps each job's schedule, gives the
+orders, and is the hub of the all-reduce.
+"""
+
+import asyncio
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from distinput.errors import DistinputError
+from distinput.pipeline.checkpoint import Position
+from distinput.runtime.actor import Restartable
+from distinput.runtime.collective import Collective
+from distinput.runtime.feeder import BufferStatus, Feeder
+from distinput.runtime.link import Link
+from distinput.runtime.messages import POLL_SECONDS, Fetch, Job, News, Order, Reader, Stop, Timing
+from distinput.runtime.schedule import Exit, Schedule
+from distinput.runtime.waiting import Hub
+
+_INCARNATIONS_A_LIFE = 1 << 32
+
+
+@dataclass
+class Installed:
+    feeder: Feeder
+    schedule: Schedule
+    hub: Hub
+    flushed: int = 0  # the last incarnation that dropped everything
+
+
+class DeviceBuffer(Restartable[Installed]):
+    def __init__(self, link: Link, number: int, backend: str):
+        super().__init__(link, number)
+        self._backend = backend
+        self._files: dict[int, str] = {}  # what each worker was last known to read
+        self._incarnation = 0
+        self._installing: dict[str, asyncio.Task[None]] = {}
+        self._unsaved: dict[str, int] = {}  # the version at which each schedule last changed
+        self._version = self._saved = 0
+
+    # For the driver
+
+    async def restore(self, jobs: list[tuple[Job, bytes | None]], restarts: int) -> tuple[str, Any]:
+        self._incarnation = restarts * _INCARNATIONS_A_LIFE
+        for job, schedule in jobs:
+            await self.install(job, schedule)
+        return self._finish_restoring()
+
+    async def install(self, job: Job, schedule: bytes | None = None) -> None:
+        if job.id not in self._installing:
+            self._installing[job.id] = asyncio.create_task(self._install(job, schedule))
+        await self._installing[job.id]
+
+    async def remove(self, job: str) -> None:
+        self._installing.pop(job, None)
+        if installed := self._jobs.pop(job, None):
+            self._end(installed, DistinputError("The distributed dataset is closed."))
+
+    async def fail(self, error: DistinputError) -> None:
+        self._link.failure = error
+        for installed in self._jobs.values():
+            self._end(installed, error)
+        self._changed.notify()
+
+    async def watch(self, life: str, version: int) -> tuple[str, Any]:
+        """Also returns the schedules that have changed since `version`, which the driver has saved."""
+        if life == self._life:
+            self._saved = version
+            self._unsaved = {job: changed for job, changed in self._unsaved.items() if changed > version}
+            self._changed.notify()
+            await self._changed.until(lambda: self._unsaved)
+        schedules = {
+            job: pickle.dumps(self._jobs[job].schedule) for job in self._unsaved if job in self._jobs
+        }
+        return self._life, (self._version, schedules)
+
+    async def file_of(self, worker: int) -> str | None:
+        return self._files.get(worker)
+
+    async def status(self, job: str) -> BufferStatus:
+        return (await self._job(job)).feeder.status()
+
+    # For workers, other buffers and readers
+
+    async def note_file(self, worker: int, file: str) -> None:
+        self._files[worker] = file
+
+    async def hear(self, job: str, news: News, order: Order | None) -> None:
+        feeder = (await self._job(job)).feeder
+        feeder.hear(news)
+        if order:
+            feeder.obey(order)
+
+    async def fetch(self, request: Fetch) -> Any:
+        return await (await self._job(request.job)).feeder.fetch(request)
+
+    # As the leader
+
+    async def exchange(self, job: str, key: tuple[float, int], member: int, vector: np.ndarray) -> np.ndarray:
+        return await (await self._job(job)).hub.exchange(key, member, vector, sum)
+
+    async def begin(
+        self, job: str, reader: Reader | None, token: str, exit: Exit | None
+    ) -> tuple[int, Position]:
+        tracks = (await self._job(job)).feeder.tracks
+
+        def begin(schedule: Schedule) -> tuple[int, Position]:
+            if exit:
+                schedule.leave(reader, exit)
+            track = tracks.get(schedule.next_turn(reader) - 1)
+            return schedule.begin(reader, token, track.released if track else 0)
+
+        return await self._update(job, begin)
+
+    async def leave(self, job: str, reader: Reader | None, exit: Exit, timing: Timing) -> Stop | None:
+        """Returns where another reader left the turn, if one did."""
+        installed = await self._job(job)
+        installed.feeder.record(reader, timing)
+        await self._update(job, lambda schedule: schedule.leave(reader, exit), durable=False)
+        return installed.schedule.stops.get(exit.turn)
+
+    async def set_start(self, job: str, reader: Reader | None, start: Position) -> None:
+        await self._update(job, lambda schedule: schedule.set_start(reader, start))
+
+    async def end_all(self, job: str) -> None:
+        await self._update(job, Schedule.end_all)
+
+    async def upcoming(self, job: str, reader: Reader | None) -> Position:
+        schedule = (await self._job(job)).schedule
+        return schedule.start_of(schedule.next_turn(reader))
+
+    async def consumed(self, job: str, reader: Reader | None) -> tuple[int, Position | None]:
+        return (await self._job(job)).schedule.consumed(reader)
+
+    async def demand(self, job: str, reader: Reader | None, order: Order) -> int | Stop:
+        """Give `order`, unless there has been another since its incarnation. Returns the one now in force."""
+        installed = await self._job(job)
+        feeder = installed.feeder
+        free = await feeder.changed.until(lambda: not feeder.busy_before(order.turn), POLL_SECONDS)
+        if order.turn < installed.schedule.next_turn(reader) - 1:
+            return Stop(0, "a newer iterator")
+        if free and order.incarnation == feeder.order.incarnation:
+            self._announce(installed, order)
+        return feeder.order.incarnation
+
+    async def reset(self, job: str, lost: float) -> int:
+        """Drop all that the buffers hold, unless that was done after incarnation `lost`."""
+        installed = await self._job(job)
+        if lost >= installed.flushed:
+            self._announce(installed, Order(0))
+            installed.flushed = self._incarnation
+        return installed.feeder.order.incarnation
+
+    async def _install(self, job: Job, saved: bytes | None) -> None:
+        collective = Collective(f"distinput-{job.id}", self._backend, self._number, self._link.buffers)
+        await collective.join(partial(self._exchange, asyncio.get_running_loop(), job.id), self._link.timeout)
+        readers = job.readers * job.layout.routes[0].total
+        schedule = pickle.loads(saved) if saved else Schedule({0: Position(0, job.seeds)}, readers)
+        schedule.version += self._incarnation  # Its last news may not have been saved.
+        feeder = Feeder(job, self._link, collective, self._files)
+        self._jobs[job.id] = Installed(feeder, schedule, Hub(self._link.buffers, "buffer"))
+
+    def _exchange(
+        self, loop: asyncio.AbstractEventLoop, job: str, key: tuple[float, int], vector: np.ndarray
+    ) -> Any:
+        if self._number == 0:
+            return asyncio.run_coroutine_threadsafe(self.exchange(job, key, 0, vector), loop).result()
+        return self._link.get(self._link.buffer(0).exchange.remote(job, key, self._number, vector))
+
+    def _end(self, installed: Installed, error: DistinputError) -> None:
+        installed.feeder.fail(error)
+        installed.hub.supersede(float("inf"))
+
+    async def _update(self, job: str, change: Callable[[Schedule], Any], durable: bool = True) -> Any:
+        installed = await self._job(job)
+        before = installed.schedule.version
+        result = change(installed.schedule)
+        if installed.schedule.version != before:
+            self._announce(installed, None)
+        version = self._unsaved[job] = self._version = self._version + 1
+        self._changed.notify()
+        if durable:
+            await self._changed.until(lambda: self._saved >= version or self._link.failure)
+        return result
+
+    def _announce(self, installed: Installed, order: Order | None) -> None:
+        news = installed.schedule.news()
+        installed.feeder.hear(news)
+        if order:
+            self._incarnation += 1
+            order = order._replace(incarnation=self._incarnation)
+            installed.hub.supersede(order.incarnation)
+            installed.feeder.obey(order)
+        for number in range(1, self._link.buffers):
+            self._link.buffer(number).hear.remote(installed.feeder.job.id, news, order)

@@ -1,0 +1,229 @@
+"""A strategy's workers and buffers: placing them, giving them jobs, and bringing them back when they die."""
+
+import functools
+import logging
+import secrets
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distinput.errors import DistinputError, WorkerError
+from distinput.runtime import embedded
+from distinput.runtime.buffer import DeviceBuffer
+from distinput.runtime.collective import DEFAULT_BACKEND
+from distinput.runtime.link import Link, answers
+from distinput.runtime.messages import NEVER, Job, Recipe
+from distinput.runtime.metrics import Gauges
+from distinput.runtime.worker import Built, InputWorker
+from distinput.sharding.layout import Layout
+
+logger = logging.getLogger("distinput")
+
+_PLACING_OPTIONS = {"resources", "num_gpus", "accelerator_type", "label_selector", "placement_group"}
+_RESOURCE_OPTIONS = ("num_cpus", "memory", *sorted(_PLACING_OPTIONS))
+_MAX_CONCURRENT_CALLS = 100_000
+
+remote_class: Any = functools.cache(ray.remote)
+
+
+def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
+    """Ray's options for an actor that sits on `node`, unless the user's `options` place it.
+
+    It takes no CPU slot: trainers that hold them all would wait for ever for its input.
+    """
+    beside = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    placed = (
+        "DEFAULT"
+        if "placement_group" in options
+        else "SPREAD"
+        if _PLACING_OPTIONS & options.keys()
+        else beside
+    )
+    return {"num_cpus": 0, "scheduling_strategy": placed, "max_concurrency": _MAX_CONCURRENT_CALLS, **options}
+
+
+def unscheduled(names: Sequence[str], options: dict[str, Any]) -> str:
+    asked = {name: options[name] for name in _RESOURCE_OPTIONS if options.get(name)}
+    if not asked:
+        return f"{', '.join(names)} to start"
+    free = {
+        name: amount for name, amount in ray.available_resources().items() if not name.startswith("node:")
+    }
+    return f"{', '.join(names)} to be scheduled. Each asks for {asked}, and the cluster has {free} free"
+
+
+def pending(refs: Sequence[Any]) -> list[int]:
+    ready = set(ray.wait(list(refs), num_returns=len(refs), timeout=0)[0])
+    return [position for position, ref in enumerate(refs) if ref not in ready]
+
+
+def new_link(workers: int, buffers: int, timeout: float) -> Link:
+    return Link(embedded.address(), f"distinput-{secrets.token_hex(6)}", workers, buffers, timeout)
+
+
+@dataclass(eq=False)
+class Member:
+    role: str
+    number: int
+    handle: Any
+    max_restarts: float
+    life: str = ""
+    restarts: int = 0
+    restoring: bool = False
+    version: int = 0  # of the schedules saved from it
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.number}"
+
+
+class Crew:
+    def __init__(self, link: Link, backend: str, max_restarts: int):
+        self.link = link
+        self.members: list[Member] = []
+        self._backend = backend
+        self._max_restarts = max_restarts
+        self._jobs: dict[str, tuple[Job, Any]] = {}
+        self._schedules: dict[str, bytes] = {}
+        self._supervisor: threading.Thread | None = None
+
+    def start(self, layout: Layout, nodes: Sequence[str], worker_options: dict[str, Any]) -> None:
+        """`nodes` has each replica's node."""
+        for route in layout.routes:
+            self._add(
+                "worker", route.lane, InputWorker, actor_options(worker_options, nodes[route.replicas[0]])
+            )
+        for group in range(self.link.buffers):
+            options = actor_options({}, nodes[layout.replicas_of(group)[0]])
+            self._add("buffer", group, DeviceBuffer, options, self._backend)
+        refs = list(map(self._restore, self.members))
+
+        def stalled() -> str:
+            late = [self.members[position] for position in pending(refs)]
+            workers = [str(member) for member in late if member.role == "worker"]
+            return unscheduled(workers, worker_options) if workers else unscheduled(list(map(str, late)), {})
+
+        for member, (life, _) in zip(self.members, self.link.get(refs, stalled), strict=True):
+            member.life = life
+        self._supervisor = threading.Thread(target=self._supervise, name="distinput-supervisor", daemon=True)
+        self._supervisor.start()
+
+    def install(self, job: Job, recipe: Recipe, stage: str) -> list[Built | None]:
+        """What each worker has built. `stage` is what a worker that takes too long must be in."""
+        self.link.check()
+        stored = ray.put(recipe)
+        self._jobs[job.id] = job, stored
+        refs = [
+            member.handle.install.remote(job, [stored])
+            if member.role == "worker"
+            else member.handle.install.remote(job)
+            for member in self.members
+        ]
+
+        def stalled() -> str:
+            return f"{', '.join(str(self.members[position]) for position in pending(refs))}, in {stage}"
+
+        try:
+            return self.link.get(refs, stalled)[: self.link.workers]
+        except BaseException:
+            self.remove(job.id)
+            raise
+
+    def remove(self, job: str) -> None:
+        self._schedules.pop(job, None)
+        if self._jobs.pop(job, None) and not self.link.failure and ray.is_initialized():
+            for member in reversed(self.members):
+                member.handle.remove.remote(job)
+
+    def close(self) -> None:
+        self.link.failure = DistinputError("The strategy is closed.")
+        members, self.members = self.members, []
+        if ray.is_initialized():
+            for member in members:
+                ray.kill(member.handle)
+        if self._supervisor:
+            self._supervisor.join()
+        self._jobs.clear()
+        self.link.handles.clear()
+
+    def _add(
+        self, role: str, number: int, actor_class: type, options: dict[str, Any], *arguments: Any
+    ) -> None:
+        # A member of any other backend's group cannot come back into it.
+        restarts = self._max_restarts if role == "worker" or self._backend == DEFAULT_BACKEND else 0
+        name = self.link.actor_name(role, number)
+        options = options | {"name": name, "max_restarts": restarts, "max_task_retries": -1}
+        handle = remote_class(actor_class).options(**options).remote(self.link, number, *arguments)
+        self.link.handles[name] = handle
+        self.members.append(Member(role, number, handle, NEVER if restarts < 0 else restarts))
+
+    def _restore(self, member: Member) -> Any:
+        jobs = list(self._jobs.values())
+        if member.role == "worker":
+            return member.handle.restore.remote(jobs, member.restarts >= member.max_restarts)
+        saved = [(job, self._schedules.get(job.id)) for job, _ in jobs]
+        return member.handle.restore.remote(saved, member.restarts)
+
+    def _supervise(self) -> None:
+        with suppress(RayError, DistinputError):
+            calls = {member.handle.watch.remote(member.life, 0): member for member in self.members}
+            while not self.link.failure and ray.is_initialized():
+                for ref in ray.wait(list(calls), timeout=0.1)[0]:
+                    member = calls.pop(ref)
+                    try:
+                        calls[self._follow(member, *ray.get(ref))] = member
+                    except RayActorError as error:
+                        self._give_up(member, error)
+
+    def _follow(self, member: Member, life: str, saved: Any) -> Any:
+        """Act on a member's answer, and return the next call to it."""
+        if life != member.life:
+            member.life, member.restarts, member.version, member.restoring = (
+                life,
+                member.restarts + 1,
+                0,
+                True,
+            )
+            limit = "" if member.max_restarts == NEVER else f" of {member.max_restarts}"
+            logger.warning(
+                "%s died, and goes on from what was consumed (restart %d%s).", member, member.restarts, limit
+            )
+            Gauges(self.link.name, str(member)).record_restarts(member.restarts)
+            return self._restore(member)
+        if member.restoring:
+            member.restoring = False
+            for job in list(self._jobs):
+                self.link.buffer(0).reset.remote(job, NEVER)
+        elif saved:
+            member.version = saved[0]
+            self._schedules |= {job: schedule for job, schedule in saved[1].items() if job in self._jobs}
+        return member.handle.watch.remote(life, member.version)
+
+    def _give_up(self, member: Member, error: RayActorError) -> None:
+        if self.link.failure:
+            return
+        buffers = [each.handle for each in self.members if each.role == "buffer" and each is not member]
+        reading = ""
+        if member.role == "worker":
+            files = answers([buffer.file_of.remote(member.number) for buffer in buffers], 2.0)
+            reading = next((f" It was reading {file}." for file in files if file), "")
+            if not reading:
+                plans = [ray.get(stored).source for _, stored in list(self._jobs.values())]
+                sources = [
+                    n.describe()
+                    for plan in plans
+                    if hasattr(plan, "walk")
+                    for n in plan.walk()
+                    if not n.inputs
+                ]
+                reading = f" It was reading {' and '.join(dict.fromkeys(sources))}." if sources else ""
+        failure = WorkerError(
+            f"{member} died, and its {member.max_restarts} restarts are used up.{reading}\n\n{error}"
+        )
+        answers([buffer.fail.remote(failure) for buffer in buffers], 2.0)
+        self.link.failure = self.link.failure or failure

@@ -1,0 +1,39 @@
+"""Asking the actors whom a stalled reader is waiting for."""
+
+from distinput.runtime.feeder import BufferStatus
+from distinput.runtime.handout import Handout
+from distinput.runtime.link import answers
+from distinput.runtime.schedule import name_of
+from distinput.runtime.worker import WorkerStatus
+
+_ANSWER_SECONDS = 2.0
+
+
+def survey(handout: Handout) -> tuple[list[WorkerStatus | None], list[BufferStatus | None]]:
+    """Each actor's status, or `None` if it does not answer."""
+    link = handout.link
+    actors = [*map(link.worker, range(link.workers)), *map(link.buffer, range(link.buffers))]
+    statuses = answers([actor.status.remote(handout.job.id) for actor in actors], _ANSWER_SECONDS)
+    return statuses[: link.workers], statuses[link.workers :]
+
+
+def of_stall(handout: Handout) -> str:
+    workers, buffers = survey(handout)
+    causes = [
+        f"{role} {number} does not answer: it is being restarted and cannot be scheduled, or is frozen"
+        for role, statuses in (("worker", workers), ("buffer", buffers))
+        for number, status in enumerate(statuses)
+        if status is None
+    ]
+    for buffer in filter(None, buffers):
+        for reader in buffer.awaited_readers:
+            causes.append(
+                f"{name_of(reader, handout.job.readers)} has stopped reading, and its buffer is full"
+            )
+        for lane in buffer.awaited_lanes:
+            if (worker := workers[lane % len(workers)]) and lane in worker.stages:
+                reading = f", reading {worker.file}" if worker.file else ""
+                causes.append(
+                    f"worker {lane % len(workers)} is in {worker.stages[lane] or 'its pipeline'}{reading}"
+                )
+    return "; ".join(causes or ["worker 0 may be making a first element, to learn element_spec"]) + "."

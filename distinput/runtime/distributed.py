@@ -1,0 +1,277 @@
+"""What users iterate over: a distributed dataset on the driver, and one replica's stream anywhere."""
+
+import secrets
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from distinput import nest
+from distinput.errors import DistinputError, check_int
+from distinput.nest import Nest
+from distinput.pipeline import checkpoint
+from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.dataset import cardinality_of
+from distinput.pipeline.iterator import GetNext
+from distinput.runtime import stats
+from distinput.runtime.crew import Crew
+from distinput.runtime.fetcher import Build, Parking
+from distinput.runtime.handout import Handout
+from distinput.runtime.messages import Reader
+from distinput.runtime.parts import Loader
+from distinput.runtime.reading import Reading, end_readings, readings_of
+from distinput.values import PerReplica, ReplicaStep
+
+if TYPE_CHECKING:
+    from distinput.runtime.replicas import Replicas
+
+
+class Owner(NamedTuple):
+    """A strategy's actors, in the process that made it."""
+
+    crew: Crew
+    replicas: "Replicas"
+
+
+class DistributedIterator(GetNext):
+    """One epoch. Dropping or closing it leaves the epoch where it is."""
+
+    def __init__(self, source: "Readable", build: Build):
+        self._source = source
+        self._build = build
+        self._finalizer: Callable[[], Any] = bool
+        self.initialize()
+
+    def __iter__(self) -> "DistributedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        for item in self._reading.items:
+            return item
+        return self._reading.advance()
+
+    def initialize(self) -> None:
+        """Start over, as a new `iter()` would."""
+        self._reading = self._source._begin(self._build)
+        self._finalizer()
+        self._finalizer = weakref.finalize(self, self._reading.close)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint of all replicas, as of the last value yielded."""
+        return self._reading.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`."""
+        self._source.load_state_dict(state)
+        self.initialize()
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+class Readable:
+    """What a distributed dataset and a replica's stream have in common."""
+
+    def __init__(self, handout: Handout, reader: Reader | None):
+        self._handout = handout
+        self._reader = reader
+        self._loader: Loader | None = None
+        self._parking: Parking | None = None
+        self._latest: Reading | None = None
+        self._loaded: Position | None = None  # set since `_latest` began
+        self._token: str | None = None
+        self._closed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"handout": self._handout, "reader": self._reader}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `iter()` is in."""
+        return self._ask("upcoming").epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter()` begin epoch `epoch`. The rest of that epoch, if just loaded, is kept."""
+        epoch, upcoming = check_int("epoch", epoch, 0), self._ask("upcoming")
+        self._set_start(upcoming if upcoming.epoch == epoch else Position(epoch, upcoming.seeds))
+
+    @property
+    def element_spec(self) -> Nest:
+        """Of one replica's values: a nest of `ArraySpec`."""
+        spec, route = self._handout.spec(), self._handout.job.layout.routes[0]
+        if spec is None or (route.total == 1 and not self._handout.batch_axes):
+            return spec
+        return nest.map_leaves(lambda leaf: leaf.with_rows(self._handout.pad_to), spec)
+
+    def cardinality(self) -> int:
+        """The steps in a whole epoch, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
+        return cardinality_of(self._handout.steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint of all replicas, as of the last value yielded: small JSON-able data."""
+        latest = self._latest
+        if latest and not latest.exit:
+            return latest.state_dict()
+        position = self._consumed()
+        return checkpoint.Writer(self._handout.pipeline, position).write(position.step)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next `iter()` go on from `state`, which may come from another topology."""
+        self._set_start(self._handout.read_checkpoint(state))
+
+    def explain(self) -> str:
+        """The pipeline, where it is sharded, and why."""
+        return self._handout.explanation
+
+    def _consumed(self) -> Position:
+        known = self._loaded or (self._latest and self._latest.position())
+        if known and (self._closed or self._handout.link.failure):
+            return known
+        turn, position = self._ask("consumed")
+        # A reading in this process knows better than the schedule, which it may not have told yet.
+        local = [each for each in readings_of(self._handout.job.id) if each.turn == turn]
+        local = [each for each in local if self._reader is None or each is self._latest]
+        if local:
+            return min((each.position() for each in local), key=lambda each: (each.epoch, each.step))
+        if position is None:
+            raise DistinputError(
+                "Replicas are in the middle of this epoch: take the state_dict() of one's stream."
+            )
+        return position
+
+    def _end_reading(self) -> None:
+        if self._latest:
+            self._latest.close()
+
+    def _set_start(self, start: Position) -> None:
+        self._end_reading()
+        self._ask("set_start", start)
+        self._loaded = start
+
+    def _begin(self, build: Build) -> Reading:
+        handout = self._handout
+        self._end_reading()
+        self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
+        turn, start = self._ask("begin", self._token, self._latest and self._latest.exit)
+        self._loader = self._loader or Loader(
+            handout.link, handout.job.id, 1 if self._reader else handout.job.readers
+        )
+        self._latest = Reading(handout, self._reader, turn, start, self._loader, build, self._parking)
+        self._token = self._loaded = None
+        return self._latest
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return self._handout.link.ask(method, self._handout.job.id, self._reader, *arguments)
+
+
+class ReplicaStream(Readable):
+    """One replica's values. It can be pickled into a trainer's process, and reads from the workers directly."""
+
+    def __iter__(self) -> DistributedIterator:
+        if self._handout.pad_to:
+            raise ValueError('With remainder="pad", read stream.steps(): its masks say which rows are real.')
+        return DistributedIterator(self, _values)
+
+    def steps(self) -> "StreamSteps":
+        """The same stream, as objects with `value`, `mask` and `count`."""
+        return StreamSteps(self)
+
+
+class StreamSteps:
+    def __init__(self, stream: ReplicaStream):
+        self._stream = stream
+        self.state_dict = stream.state_dict
+        self.load_state_dict = stream.load_state_dict
+        self.cardinality = stream.cardinality
+        self._iterator: DistributedIterator | None = None
+
+    def __iter__(self) -> DistributedIterator:
+        return DistributedIterator(self._stream, partial(_replica_steps, self._stream._handout.pad_to))
+
+    def __next__(self) -> ReplicaStep:
+        """So that `next(stream.steps())` works as it would on a generator."""
+        self._iterator = self._iterator or iter(self)
+        return next(self._iterator)
+
+
+class DistributedDataset(Readable):
+    """Yields a `PerReplica` for each step. Made by a `Strategy`; each `iter()` is the next epoch."""
+
+    def __init__(self, handout: Handout, reader: None = None, owner: Owner | None = None):
+        super().__init__(handout, None)
+        self._owner = owner
+
+    def __iter__(self) -> DistributedIterator:
+        step_type: Callable[..., PerReplica] = PerReplica
+        if self._owner and self._owner.replicas.are_far:
+            self._parking, step_type = self._owner.replicas.park, self._owner.replicas.far_value
+        return DistributedIterator(self, partial(_steps, step_type, self._handout.pad_to))
+
+    def replica(self, replica_id: int, reader: int = 0) -> ReplicaStream:
+        """The stream of one replica. With `readers=n`, each of its n readers gets the same bytes."""
+        limits = {
+            "replica_id": (replica_id, self._handout.replicas),
+            "reader": (reader, self._handout.job.readers),
+        }
+        for name, (number, count) in limits.items():
+            if not 0 <= check_int(name, number) < count:
+                raise ValueError(f"{name} must be between 0 and {count - 1}")
+        return ReplicaStream(self._handout, (int(replica_id), int(reader)))
+
+    def stats(self) -> stats.Stats:
+        """Whether the trainer is waiting, and for what. A dict that prints as a report."""
+        for reading in readings_of(self._handout.job.id):
+            if reading.exit:
+                reading.fetcher.thread.join()  # It sends its last figures as it ends.
+            else:
+                self._handout.link.get(reading.fetcher.acknowledge(), lambda: "the buffers")
+        if self._owner is None:
+            return stats.collect(self._handout, {}, [])
+        restarts = {str(member): member.restarts for member in self._owner.crew.members if member.restarts}
+        return stats.collect(self._handout, restarts, self._owner.replicas.seconds)
+
+    def close(self) -> None:
+        """Stop reading, and free what the workers hold. Values that were yielded stay valid."""
+        end_readings(self._handout.job.id)
+        if self._owner:
+            self._owner.crew.remove(self._handout.job.id)
+        self._closed = True
+
+    def __enter__(self) -> "DistributedDataset":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _values(values: list[list[Nest]], rows: np.ndarray, counts: list[Any]) -> list[Nest]:
+    return values[0]
+
+
+def _replica_steps(
+    pad_to: int | None, values: list[list[Nest]], rows: np.ndarray, counts: list[Any]
+) -> list[Any]:
+    return list(map(ReplicaStep, values[0], _masks(rows[0], pad_to), counts))
+
+
+def _steps(
+    step_type: Callable[..., PerReplica],
+    pad_to: int | None,
+    values: list[list[Nest]],
+    rows: np.ndarray,
+    counts: list[Any],
+) -> list[Any]:
+    if pad_to:
+        masks = zip(*(_masks(each, pad_to) for each in rows), strict=True)
+        return list(map(step_type, zip(*values, strict=True), counts, masks))
+    return list(map(step_type, zip(*values, strict=True), counts))
+
+
+def _masks(rows: np.ndarray, pad_to: int | None) -> list[np.ndarray]:
+    masks = np.arange(pad_to or rows.max(initial=0)) < rows[:, None]
+    return list(masks) if pad_to else [mask[:real] for mask, real in zip(masks, rows.tolist(), strict=True)]

@@ -1,0 +1,119 @@
+"""Turning a user's dataset, or function, into a job that a crew runs."""
+
+import hashlib
+import json
+import math
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from distinput import nest
+from distinput.errors import check_int
+from distinput.pipeline import checkpoint, node
+from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.node import Node, Seed, drawn_seeds, function_name
+from distinput.pipeline.options import AutoShardPolicy
+from distinput.runtime.crew import Crew
+from distinput.runtime.handout import Handout
+from distinput.runtime.messages import Job, Recipe
+from distinput.sharding import planner
+from distinput.sharding.layout import Group, Layout
+from distinput.sharding.planner import Method
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How steps are to be delivered."""
+
+    groups: tuple[Group, ...]
+    buffer_bytes: int
+    remainder: str = "partial"
+    count: Callable[[Any], Any] | None = None
+    readers: int = 1
+    reads_ahead: bool = True
+
+    def __post_init__(self) -> None:
+        if self.remainder not in ("partial", "pad", "drop"):
+            raise ValueError(f'remainder must be "partial", "pad" or "drop", not {self.remainder!r}.')
+        if self.count is not None and not callable(self.count):
+            raise TypeError(
+                f"count must be a function of a replica's value, not {type(self.count).__name__}."
+            )
+        check_int("readers", self.readers, 1)
+
+    def job(self, method: Method, seeds: list[int]) -> Job:
+        layout, pads = Layout(method, self.groups), self.remainder == "pad"
+        return Job(
+            secrets.token_hex(6),
+            layout,
+            self.readers,
+            self.buffer_bytes,
+            tuple(seeds),
+            pads,
+            self.reads_ahead,
+        )
+
+
+def split_batches(crew: Crew, plan: Node, delivery: Delivery) -> Handout:
+    """A job that shards `plan`, and splits each of its batches among the replicas."""
+    replicas = sum(group.replicas for group in delivery.groups)
+    sharding = planner.choose(plan, crew.link.workers, AutoShardPolicy.AUTO, splits_batches=replicas > 1)
+    if replicas > 1 and plan.exact and plan.spec and not all(leaf.shape for leaf in nest.leaves(plan.spec)):
+        raise ValueError(
+            "The elements have no batch axis to split among replicas. End the pipeline with batch()."
+        )
+    if delivery.remainder != "partial" and not plan.batch_axes:
+        raise ValueError(
+            f"remainder={delivery.remainder!r} needs a batch size. End the pipeline with batch()."
+        )
+    job = delivery.job(sharding.method, drawn_seeds(plan))
+    crew.install(job, Recipe(plan, delivery.count), "loading the pipeline")
+    known = (sharding.method.one_sequence and delivery.remainder != "drop") or plan.size == math.inf
+    return Handout(
+        crew.link,
+        job,
+        checkpoint.identify(plan),
+        plan.batch_axes,
+        delivery.remainder,
+        planner.in_sequence(plan),
+        plan.size if known else None,
+        planner.describe(plan, sharding),
+        [plan.spec] if plan.exact else [],
+    )
+
+
+def deal_elements(crew: Crew, source: Node | Callable[..., Dataset], delivery: Delivery) -> Handout:
+    """A job in which each worker has a pipeline of its own, and deals whole elements to its replicas."""
+    job = delivery.job(Method.FUNCTION, [Seed.of(None).value])
+    stage = "loading the pipeline" if isinstance(source, Node) else function_name(source)
+    built = [each for each in crew.install(job, Recipe(source, delivery.count), stage) if each]
+    batch_axes = built[0].batch_axes
+    if delivery.remainder == "pad" and (
+        not batch_axes or any(each.batch_axes != batch_axes for each in built)
+    ):
+        crew.remove(job.id)
+        raise ValueError('remainder="pad" needs every worker to end its pipeline with batch(), of one size.')
+    routes = job.layout.routes
+    topology = f"the topology of {len(routes)} workers and {routes[0].total} replicas"
+    digest = hashlib.sha256("".join(each.identity for each in built).encode()).hexdigest()[:16]
+    steps: node.Size = None
+    if all(
+        each.size is not None and each.size < math.inf and r.turns == 1
+        for each, r in zip(built, routes, strict=True)
+    ):
+        steps = max(
+            math.ceil((each.size or 0) / len(r.replicas)) for each, r in zip(built, routes, strict=True)
+        )
+    return Handout(
+        crew.link,
+        job,
+        json.dumps(
+            [topology, *json.loads(built[0].identity), f"workers' pipelines with the digest {digest}"]
+        ),
+        batch_axes,
+        delivery.remainder,
+        Method.FUNCTION,
+        None if delivery.remainder == "drop" else steps,
+        f"{built[0].explanation}\n\nNot sharded here: each worker builds its own pipeline. This is worker 0's.",
+    )

@@ -1,0 +1,202 @@
+"""One lane in a worker: a thread that makes chunks while there is room for them."""
+
+import asyncio
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+import numpy as np
+
+from distinput.errors import DataError, DistinputError
+from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.meter import Meter
+from distinput.runtime.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled
+from distinput.runtime.packing import pack
+from distinput.runtime.slots import SlotPool
+from distinput.runtime.waiting import Signal
+from distinput.sharding.dealer import Dealer, Dealing
+
+_LINGER_SECONDS = 0.02  # how long a chunk waits for others to share its message
+_FIRST_LINGER_SECONDS = 0.001
+_MAX_CHUNKS = 4096
+
+
+class _Superseded(Exception):
+    """The lane has a newer order."""
+
+
+class Lane:
+    def __init__(self, job: Job, worker: int, pool: SlotPool, make_dealer: Callable[..., Dealer]):
+        self._job = job
+        self._worker = worker
+        self._pool = pool
+        self._make_dealer = make_dealer
+        self._loop = asyncio.get_running_loop()
+        self._produced = Signal()
+        self._lock = threading.Condition()
+        self._pull = Pull(job.id, 0, 0, 0, None, [], [], 0, {})
+        self._ready: list[Chunk] = []
+        self._sent: list[Chunk] = []
+        self._due = NEVER  # when `_ready` is to be sent
+        self._awaited: Callable[[], bool] | None = bool  # what the thread is waiting for, if anything
+        self._full_since: float | None = None
+        self._serial = 0
+        self._budget = 0
+        self.meter = Meter()
+        self.nbytes = 0
+        self.full_seconds = 0.0
+
+    @property
+    def waiting(self) -> bool:
+        with self._lock:
+            return self._awaited is not None and not self._awaited()
+
+    @property
+    def full_for(self) -> float:
+        """How long the lane has had to wait for room, in all."""
+        since = self._full_since
+        return self.full_seconds + (monotonic() - since if since else 0)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._pull = self._pull._replace(incarnation=2**63)
+            self._lock.notify_all()
+        self._produced.notify()
+
+    async def pull(self, request: Pull) -> Pulled:
+        """The chunks made since the last pull, as soon as they are worth a message."""
+        with self._lock:
+            if request.incarnation < self._pull.incarnation:
+                return Pulled([], waiting=True)
+            if request.incarnation > self._pull.incarnation:
+                self._restart(request)
+            self._pull = request
+            sent, self._sent = self._sent, []
+            for chunk in sent:
+                if any(low <= chunk.id <= high for low, high in request.held):
+                    self._sent.append(chunk)
+                else:
+                    self.nbytes -= chunk.nbytes
+                    self._retire(chunk)
+            self._lock.notify_all()
+        self._produced.notify()
+
+        def interrupted(due: float) -> bool:
+            return self._pull is not request or self._due != due or self.waiting
+
+        while self._pull is request and not self.waiting and (due := self._due) > monotonic():
+            await self._produced.until(partial(interrupted, due), None if due == NEVER else due - monotonic())
+        with self._lock:
+            if self._pull is not request:
+                return Pulled([], waiting=True)
+            chunks, self._ready, self._due = self._ready, [], NEVER
+            self._sent += chunks
+            return Pulled(chunks, self.waiting, self.waiting and bool(self._full_since), self.meter.file)
+
+    def _restart(self, request: Pull) -> None:
+        self._sent += self._ready
+        self._ready, self._due, self._serial, self._full_since = [], NEVER, 0, None
+        # With no order, the lane is not in this incarnation, or this worker has died and missed it.
+        self._awaited = None if request.order else bool
+        if request.order:
+            self.meter = self.meter.successor()  # The thread before may still be inside a user function.
+            arguments = request.order, request.lane, self.meter
+            threading.Thread(target=self._run, args=arguments, name="distinput-lane", daemon=True).start()
+
+    def _retire(self, chunk: Chunk) -> None:
+        for part in chunk.parts:
+            self._pool.retire(part.region)
+
+    def _run(self, order: Order, lane: int, meter: Meter) -> None:
+        assert order.position and order.layout
+        turn, position = order.turn, order.position
+        workers = len(self._job.layout.routes)
+        # A quarter is left for slots that readers have finished with, but not yet said so.
+        self._budget = self._job.buffer_bytes * 3 // 4 // len(order.layout.routes[self._worker :: workers])
+        goes_on = self._job.reads_ahead and order.layout == self._job.layout
+        dealer = partial(self._make_dealer, order.layout, lane, position.seeds, meter, self._budget)
+        with suppress(_Superseded):
+            while True:
+                self._run_epoch(dealer, order.incarnation, turn, position)
+                turn, position = turn + 1, position.next_epoch()
+                self._wait(order.incarnation, partial(self._may_begin, turn) if goes_on else bool)
+
+    def _may_begin(self, turn: int) -> bool:
+        return turn <= self._pull.begun
+
+    def _run_epoch(
+        self, make_dealer: Callable[[], Dealer], incarnation: int, turn: int, position: Position
+    ) -> None:
+        step, size = position.step, 0
+
+        def stopped() -> bool:
+            return step >= self._pull.stops.get(turn, NEVER)
+
+        def has_room() -> bool:
+            held = self._sent[-2:] + self._ready
+            fits = self.nbytes + size <= self._budget and len(self._sent) + len(self._ready) < _MAX_CHUNKS
+            return fits or sum(chunk.id[0] == incarnation for chunk in held) < 2 or stopped()
+
+        error: DistinputError | None = None
+        try:
+            self._wait(incarnation, has_room, for_room=True)
+            dealer = make_dealer()
+            for dealing in () if stopped() else dealer.run(position):
+                with dealer.meter.stage("delivery"):
+                    parts = self._pack(dealing)
+                error = dealing.failure and dealing.failure.error(self._worker)
+                size = self._offer(Chunk((incarnation, 0), turn, step, dealing.stop, dealing.snapshot, parts))
+                step = int(dealing.stop)
+                self._wait(incarnation, has_room, for_room=True)
+                if stopped():
+                    break
+        except _Superseded:
+            raise
+        except BaseException as cause:  # Whatever happens, the readers hear of it.
+            error = DataError(
+                f"worker {self._worker} failed: {cause!r}\n\n{traceback.format_exc()}", worker=self._worker
+            )
+        if error or not stopped():
+            self._offer(Chunk((incarnation, 0), turn, step, step if error else NEVER, None, (), error))
+
+    def _pack(self, dealing: Dealing) -> tuple[Part, ...]:
+        return tuple(
+            Part(
+                each.replica,
+                np.array([each.steps, each.rows, each.counts], float),
+                pack(each.block, self._pool.allocate),
+            )
+            for each in dealing.values
+        )
+
+    def _offer(self, chunk: Chunk) -> int:
+        with self._lock:
+            if chunk.id[0] != self._pull.incarnation:
+                self._retire(chunk)
+                raise _Superseded
+            self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
+            self.nbytes += chunk.nbytes
+            linger = _LINGER_SECONDS if self._serial else _FIRST_LINGER_SECONDS
+            if sum(each.nbytes for each in self._ready) >= self._budget // 4:
+                linger = 0
+            self._serial += 1
+            if (due := monotonic() + linger) < self._due:
+                self._due = due
+                self._loop.call_soon_threadsafe(self._produced.notify)
+        return chunk.nbytes
+
+    def _wait(self, incarnation: int, condition: Callable[[], bool], for_room: bool = False) -> None:
+        with self._lock:
+            if self._pull.incarnation == incarnation and not condition():
+                start = monotonic()
+                self._awaited, self._full_since = condition, start if for_room else None
+                self._loop.call_soon_threadsafe(self._produced.notify)
+                self._lock.wait_for(lambda: self._pull.incarnation != incarnation or condition())
+                self.full_seconds += monotonic() - start if for_room else 0
+                if self._pull.incarnation == incarnation:
+                    self._awaited = self._full_since = None
+            if self._pull.incarnation != incarnation:
+                raise _Superseded

@@ -1,0 +1,181 @@
+"""What the driver, buffers, workers and readers tell each other.
+
+A *job* is one distributed dataset. A *turn* is one `iter()` of it, by every reader; turns only count
+up, while epochs can be set. An *incarnation* is one run of the lanes from some position. Actors keep
+nothing that cannot be made again: after any death, readers ask for a new incarnation from where they are.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distinput.errors import DistinputError
+from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.node import Node
+from distinput.sharding.layout import Layout
+
+Reader = tuple[int, int]  # a replica, and which of its readers
+ChunkId = tuple[int, int]  # an incarnation, and a serial number
+Release = tuple[int, str, int]  # a worker, one use of a slot, and how many readers are done with it
+
+POLL_SECONDS = 1.0
+
+
+class Recipe(NamedTuple):
+    """The user's part of a job. It goes into the object store once, and only workers open it."""
+
+    source: Node | Callable[..., Any]
+    count: Callable[[Any], Any] | None
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    layout: Layout
+    readers: int
+    buffer_bytes: int
+    seeds: tuple[int, ...]
+    pads: bool
+    reads_ahead: bool  # into the next epoch
+
+
+class Order(NamedTuple):
+    """Run the lanes from `position`, in the turn that began at `start`. With no layout, drop all and idle."""
+
+    incarnation: int
+    turn: int = 0
+    start: Position | None = None
+    position: Position | None = None
+    layout: Layout | None = None
+
+
+class Stop(NamedTuple):
+    step: int
+    who: str
+
+
+@dataclass(frozen=True)
+class News:
+    """What the schedule says about turns."""
+
+    version: int = 0
+    begun: int = 0  # how many turns
+    oldest: int = 0  # Nobody may read the turns before this one.
+    stops: dict[int, Stop] = field(default_factory=dict)  # where turns were left
+
+    def stop(self, turn: int) -> Stop | None:
+        return Stop(0, "a newer iterator") if turn < self.oldest else self.stops.get(turn)
+
+
+class Region(NamedTuple):
+    """Bytes in a worker's shared memory."""
+
+    worker: int
+    node: str
+    path: str
+    slot: str
+    use: int  # 0 if the slot is shared by many regions, and never reused
+    offset: int
+    size: int
+
+
+class Part(NamedTuple):
+    """One replica's values in a chunk."""
+
+    replica: int
+    ledger: np.ndarray  # a row each for the values' steps, rows and counts
+    region: Region
+
+
+class Chunk(NamedTuple):
+    """All that one lane has for the steps from `start` to `stop`, which is infinite at the epoch's end."""
+
+    id: ChunkId
+    turn: int
+    start: int
+    stop: float
+    snapshot: str | None
+    parts: tuple[Part, ...]
+    error: DistinputError | None = None  # at `stop`
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.region.size for part in self.parts)
+
+
+class Pull(NamedTuple):
+    job: str
+    buffer: int
+    lane: int
+    incarnation: int
+    order: Order | None  # in the first pull of an incarnation
+    held: list[tuple[ChunkId, ChunkId]]  # the runs of chunks that readers may still want
+    released: list[Release]
+    begun: int
+    stops: dict[int, float]  # by turn
+
+
+class Pulled(NamedTuple):
+    chunks: list[Chunk]
+    waiting: bool = False  # It can make nothing more until the pull changes.
+    full: bool = False  # That is for want of room.
+    file: str | None = None
+
+
+class Timing(NamedTuple):
+    """How a reader has spent its time since it last said."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # for input
+    synced: float = 0.0  # for other replicas, in all_reduce
+
+    def plus(self, other: "Timing", sign: int = 1) -> "Timing":
+        return Timing(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
+
+
+class Fetch(NamedTuple):
+    job: str
+    reader: Reader | None  # `None` is the driver, which stands for all readers.
+    turn: int
+    start: Position
+    consumed: int
+    step: int | None  # the first that is wanted, if any is
+    incarnation: int  # Wait for at least this one.
+    released: list[Release]
+    timing: Timing
+
+
+class Ending(NamedTuple):
+    """Why a turn has no steps from `step` on: it is complete, or it failed, or a reader left it."""
+
+    step: float
+    error: DistinputError | None = None
+    left: bool = False
+
+
+class Served(NamedTuple):
+    """The steps from the one that was asked for up to `stop`."""
+
+    stop: int
+    totals: np.ndarray  # over all replicas: a row each for how many have a value, rows and counts
+    parts: list[tuple[ChunkId, Part]]
+    snapshots: list[tuple[int, int, str]]  # from which step, for which lane
+    ending: Ending | None
+
+
+class Missing(NamedTuple):
+    """The buffer's incarnation does not cover what was asked for."""
+
+    incarnation: int
+
+
+def identity(start: Position) -> Position:
+    """What tells two starts apart. Replicas that load the same step may hold different snapshots."""
+    return start._replace(snapshots=())
+
+
+NEVER = math.inf

@@ -1,0 +1,187 @@
+"""One reader's way through one turn: what it has consumed, and the waits in between."""
+
+import copy
+import logging
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterator
+from operator import length_hint
+from queue import Empty
+from time import perf_counter
+from typing import Any
+
+from distinput.errors import StallError
+from distinput.pipeline import checkpoint
+from distinput.pipeline.checkpoint import Position
+from distinput.runtime import diagnosis
+from distinput.runtime.fetcher import Build, Fetcher, Parking, Segment, left_error
+from distinput.runtime.handout import Handout
+from distinput.runtime.messages import NEVER, Reader, Timing
+from distinput.runtime.parts import Loader
+from distinput.runtime.schedule import Exit
+
+logger = logging.getLogger("distinput")
+
+_PATIENCE_SECONDS = 0.005  # After this long, the workers may be waiting for room that has been made.
+
+readings: "weakref.WeakSet[Reading]" = weakref.WeakSet()  # in this process
+all_reduce_seconds = [0.0]  # that this process has waited for other replicas
+
+
+class Reading:
+    def __init__(
+        self,
+        handout: Handout,
+        reader: Reader | None,
+        turn: int,
+        start: Position,
+        loader: Loader,
+        build: Build,
+        parking: Parking | None,
+    ):
+        self.handout = handout
+        self.turn = turn
+        self.items: Iterator[Any] = iter([])
+        self.exit: Exit | None = None
+        self._reader = reader
+        self._start = start
+        self._segment = Segment([], [start.step], start, [])
+        self._last = start.step - 1  # the last step that has been yielded, as of the segment's end
+        self._writer = checkpoint.Writer(handout.pipeline, start)
+        self._writer_until = -1.0
+        self._began, self._synced = perf_counter(), all_reduce_seconds[0]
+        self._ended: float | None = None
+        self._steps = self._dropped = 0
+        self._waited = 0.0
+        self._reported = Timing()
+        self._lock = threading.RLock()
+        self.fetcher = Fetcher(handout, reader, turn, start, loader, build, parking, self.unreported)
+        readings.add(self)
+        self.fetcher.thread.start()
+
+    def position(self) -> Position:
+        """As of the last value yielded."""
+        if self.exit:
+            return self.exit.position or self._start.next_epoch()
+        segment = self._segment
+        step = segment.steps[-1 - length_hint(self.items)]
+        snapshots = list(segment.base.snapshots)
+        for _, lane, snapshot in segment.changes[: bisect_right(segment.changes, (step, NEVER))]:
+            snapshots[lane] = snapshot
+        return segment.base._replace(step=step, snapshots=tuple(snapshots))
+
+    def state_dict(self) -> dict[str, Any]:
+        step = self._segment.steps[-1 - length_hint(self.items)]
+        if step >= self._writer_until:
+            position, changes = self.position(), self._segment.changes
+            step, self._writer = position.step, checkpoint.Writer(self.handout.pipeline, position)
+            self._writer_until = -1 if self.exit else next((c[0] for c in changes if c[0] > step), NEVER)
+        return self._writer.write(step)
+
+    def advance(self) -> Any:
+        """The next value, when `items` has run out."""
+        start = perf_counter()
+        try:
+            while not self.exit:
+                if ending := self._segment.ending:
+                    if ending.error:
+                        raise copy.copy(
+                            ending.error
+                        )  # A traceback on the one kept here would hold the iterator.
+                    self._finish()
+                elif self._next_segment(start):
+                    for item in self.items:
+                        return item
+            raise StopIteration
+        finally:
+            self._waited += perf_counter() - start if not self.exit else 0
+
+    def close(self) -> None:
+        """Leave the turn where it is. Safe in any thread, and in a finalizer."""
+        self._leave(finished=False)
+
+    def unreported(self) -> Timing:
+        with self._lock:
+            seconds = (self._ended or perf_counter()) - self._began
+            total = Timing(
+                self._steps - length_hint(self.items),
+                seconds,
+                self._waited,
+                all_reduce_seconds[0] - self._synced,
+            )
+            delta, self._reported = total.plus(self._reported, -1), total
+        return delta
+
+    def _next_segment(self, start: float) -> bool:
+        fetcher, timeout = self.fetcher, self.handout.link.timeout
+        fetcher.consumed = self._segment.steps[-1]
+        try:
+            try:
+                segment = fetcher.segments.get(timeout=_PATIENCE_SECONDS)
+            except Empty:
+                if self._segment.nbytes * 8 >= self.handout.job.buffer_bytes:
+                    fetcher.acknowledge()
+                segment = fetcher.segments.get(timeout=max(0, start + timeout - perf_counter()))
+        except Empty:
+            self.handout.link.check()
+            raise StallError(f"Waited {timeout:g} s for a step. {diagnosis.of_stall(self.handout)}") from None
+        if isinstance(segment, BaseException):
+            fetcher.segments.put(segment)
+            raise segment
+        with self._lock:
+            if segment is None or self.exit:
+                return False
+            self._last = segment.steps[-2] if segment.items else self._last
+            self._steps += len(segment.items)
+            self._dropped += segment.dropped
+            # Only the iterator refers to the values, so they go as soon as it and the user are done.
+            self._segment, self.items, self._writer_until = (
+                segment._replace(items=[]),
+                iter(segment.items),
+                -1,
+            )
+        fetcher.wake()
+        return True
+
+    def _finish(self) -> None:
+        if self._reader:  # Steps that were fetched early may lie past where another replica has left since.
+            exit = Exit(self.turn, None)
+            stop = self.handout.link.ask("leave", self.handout.job.id, self._reader, exit, self.unreported())
+            if stop and stop.step <= self._last:
+                raise left_error(stop, self._start)
+        if self._dropped:
+            logger.warning('remainder="drop" left out %d rows of epoch %d.', self._dropped, self._start.epoch)
+        self._leave(finished=True)
+
+    def _leave(self, finished: bool) -> None:
+        with self._lock:
+            if self.exit:
+                return
+            self.exit = exit = Exit(self.turn, None if finished else self.position())
+            self._steps -= length_hint(self.items)
+            self.items, self._writer_until, self._ended = iter([]), -1, perf_counter()
+        link, job, segments = self.handout.link, self.handout.job.id, self.fetcher.segments
+
+        def farewell() -> None:
+            while not segments.empty():
+                segments.get()
+            segments.put(None)
+            if not (finished and self._reader):
+                link.ask("leave", job, self._reader, exit, self.unreported())
+
+        segments.put(None)
+        self.fetcher.stop(farewell)
+
+
+def readings_of(name: str) -> list[Reading]:
+    """Those in this process of a job, or of all a strategy's jobs."""
+    return [each for each in readings if name in (each.handout.job.id, each.handout.link.name)]
+
+
+def end_readings(name: str) -> None:
+    ending = readings_of(name)
+    for reading in ending:
+        reading.close()
+    for reading in ending:
+        reading.fetcher.thread.join()

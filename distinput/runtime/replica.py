@@ -1,0 +1,130 @@
+"""The actor behind `strategy.run`, and what a function can ask of it."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import Any
+
+import ray
+
+from distinput import nest
+from distinput.errors import DistinputError
+from distinput.nest import Nest
+from distinput.pipeline.columns import size_of
+from distinput.runtime import reductions
+from distinput.runtime.link import Link
+from distinput.runtime.messages import Region
+from distinput.runtime.parts import Loader, Parked
+from distinput.runtime.reading import all_reduce_seconds, readings
+from distinput.runtime.waiting import Hub
+
+_PARK_BYTES = 100_000  # Ray sends a smaller result inside its reply anyway.
+
+_context: "ReplicaContext | None" = None
+
+
+class ReplicaContext:
+    def __init__(self, link: Link, replica_id: int, num_replicas: int):
+        self.replica_id = replica_id
+        self.num_replicas = num_replicas
+        self.state: dict[Any, Any] = {}  # lasts from one `run` to the next
+        self._link = link
+        self._key = (0, 0)
+
+    def all_reduce(self, op: str, value: Nest) -> Nest:
+        """The "sum", "mean", "min" or "max" of a nest over all replicas, each of which must call this."""
+        op, start = reductions.check_op(op), perf_counter()
+        arrays = None if value is None else nest.map_leaves(reductions.to_numpy, value)
+        try:
+            ref = self._link.actor("replica", 0).exchange.remote(self._key, self.replica_id, op, arrays)
+            result = self._link.get(ref, lambda: "replica 0, in all_reduce", grace=5.0)
+        finally:
+            all_reduce_seconds[0] += perf_counter() - start
+        self._key = (self._key[0], self._key[1] + 1)
+        if value is None:
+            return result
+        return nest.map_across(lambda pair: _like(*pair), [value, result])
+
+
+def get_replica_context() -> ReplicaContext:
+    """Inside a function that `strategy.run` has called: which replica this is."""
+    if _context is None:
+        raise DistinputError(
+            "get_replica_context() works only inside a function that strategy.run has called."
+        )
+    return _context
+
+
+def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """`value` with `replace` applied inside its plain tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)([substitute(each, replace) for each in value])
+    if type(value) is dict:
+        return {key: substitute(each, replace) for key, each in value.items()}
+    return replace(value)
+
+
+class Replica:
+    def __init__(self, link: Link, number: int, count: int):
+        global _context
+        _context = ReplicaContext(link, number, count)
+        self._context = _context
+        self._link = link
+        self._hub = Hub(count, "replica")
+        # Always the same thread, since frameworks keep settings for each. The loop stays free for the hub.
+        self._thread = ThreadPoolExecutor(1, "distinput-replica")
+
+    async def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    async def run(
+        self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, park: bool
+    ) -> tuple[Any, float]:
+        """The result, and the seconds of work that it took."""
+        return await asyncio.wrap_future(self._thread.submit(self._run, number, fn, args, kwargs, park))
+
+    async def exchange(self, key: tuple[int, int], member: int, op: str, value: Nest) -> Nest:
+        return await self._hub.exchange(key, member, (op, value), _combine, self._link.timeout)
+
+    async def give_up(self, number: int) -> None:
+        self._hub.supersede(number + 0.5)
+
+    async def park(self, job: str, regions: list[Region]) -> list[Any]:
+        """Keep values on this node for the driver. This actor is never restarted, so they last."""
+        loaded = await asyncio.to_thread(Loader(self._link, job, 0).load, regions, bool)
+        return [None if values is None else ray.put(values) for values in loaded]
+
+    def _run(
+        self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, park: bool
+    ) -> tuple[Any, float]:
+        self._context._key = (number, 0)
+        args, kwargs = substitute((args, kwargs), lambda each: each.get() if type(each) is Parked else each)
+        start, earlier = perf_counter() - all_reduce_seconds[0], set(readings)
+        try:
+            result = fn(*args, **kwargs)
+        except BaseException as error:
+            for reading in set(readings) - earlier:  # The traceback keeps their iterators alive.
+                reading.close()
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                raise
+            raise RuntimeError(f"The function raised {error!r}.") from error  # It would end the actor's loop.
+        finally:
+            for reading in list(readings):
+                if reading.exit:  # The schedule must know where it left before the driver asks.
+                    reading.fetcher.thread.join()
+        seconds = perf_counter() - all_reduce_seconds[0] - start
+        return Parked(ray.put([result]), 0) if park and size_of(result) > _PARK_BYTES else result, seconds
+
+
+def _combine(calls: list[tuple[str, Nest]]) -> Nest:
+    if len(ops := {op for op, _ in calls}) > 1:
+        raise ValueError(f"The replicas called all_reduce with different ops: {sorted(ops)}.")
+    return reductions.across(ops.pop(), [value for _, value in calls])
+
+
+def _like(given: Any, result: Any) -> Any:
+    """`result` as the caller's own: writable, and a torch tensor on its device if it gave one."""
+    torch = sys.modules.get("torch")
+    return torch.tensor(result, device=given.device) if torch and torch.is_tensor(given) else result.copy()

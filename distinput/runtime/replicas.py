@@ -1,0 +1,137 @@
+"""The driver's side of the replica actors."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from distinput.errors import DistinputError, WorkerError
+from distinput.runtime.crew import actor_options, pending, remote_class, unscheduled
+from distinput.runtime.distributed import DistributedDataset
+from distinput.runtime.link import Link
+from distinput.runtime.messages import Part
+from distinput.runtime.parts import FarPerReplica
+from distinput.runtime.replica import Replica, substitute
+from distinput.values import PerReplica
+
+
+class Replicas:
+    def __init__(self, link: Link, count: int, options: dict[str, Any], nodes: Sequence[str]):
+        self.nodes = list(nodes)
+        self.seconds = [0.0] * count
+        self._link = link
+        self._options = options
+        self._actors: list[Any] = []
+        self._started = False
+        self._runs = 0
+        self._far: weakref.WeakSet[FarPerReplica] = weakref.WeakSet()
+
+    @property
+    def are_far(self) -> bool:
+        """Whether some run on another node than the driver."""
+        return self._started and set(self.nodes) != {ray.get_runtime_context().get_node_id()}
+
+    def start(self) -> None:
+        if self._started:
+            return
+        link = self._link
+        for number in range(len(self._actors), len(self.nodes)):
+            options = actor_options(self._options, self.nodes[number]) | {"max_restarts": 0}
+            actor = remote_class(Replica).options(**options, name=link.actor_name("replica", number))
+            self._actors.append(actor.remote(link, number, len(self.nodes)))
+        refs = [actor.node.remote() for actor in self._actors]
+        self.nodes = link.get(
+            refs, lambda: unscheduled([f"replica {n}" for n in pending(refs)], self._options)
+        )
+        self._started = True
+
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PerReplica:
+        self._link.check()
+        self.start()
+        self._runs += 1
+        datasets: set[DistributedDataset] = set()
+        masks = None
+
+        def share(number: int, value: Any) -> Any:
+            nonlocal masks
+            if isinstance(value, DistributedDataset):
+                if value._handout.replicas != len(self._actors):
+                    raise ValueError("The distributed dataset was made for another number of replicas.")
+                datasets.add(value)
+                return value.replica(number)
+            if not isinstance(value, PerReplica):
+                return value
+            values = value.parked if isinstance(value, FarPerReplica) else value.values
+            if len(values) != len(self._actors):
+                raise ValueError(
+                    f"A PerReplica has {len(values)} values, and there are {len(self._actors)} replicas."
+                )
+            masks = value.masks if value.padded else masks
+            return values[number]
+
+        far = self.are_far
+        shares = [substitute((args, kwargs), lambda value: share(n, value)) for n in range(len(self._actors))]  # noqa: B023
+        for dataset in datasets:
+            dataset._end_reading()
+        refs = [
+            actor.run.remote(self._runs, fn, *own, far)
+            for actor, own in zip(self._actors, shares, strict=True)
+        ]
+        try:
+            results, seconds = zip(*self._results(refs), strict=True)
+        except BaseException:
+            # Others may be waiting for the one that failed, in all_reduce or for a step.
+            with suppress(DistinputError):
+                self._link.check()
+                self._actors[0].give_up.remote(self._runs)
+                for dataset in datasets:
+                    self._link.ask("end_all", dataset._handout.job.id)
+            raise
+        self.seconds = [before + spent for before, spent in zip(self.seconds, seconds, strict=True)]
+        return (self.far_value if far else PerReplica)(results, None, masks)
+
+    def far_value(self, *arguments: Any) -> FarPerReplica:
+        value = FarPerReplica(*arguments)
+        self._far.add(value)
+        return value
+
+    def park(self, job: str, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[Any]:
+        regions = defaultdict(list)
+        for part in parts:
+            regions[part.replica].append(part.region)
+        calls = [self._actors[replica].park.remote(job, own) for replica, own in regions.items()]
+        refs = dict(zip(regions, map(iter, self._link.get(calls, None, cancelled)), strict=True))
+        return [next(refs[part.replica]) for part in parts]
+
+    def close(self) -> None:
+        actors, self._actors = self._actors, []
+        if ray.is_initialized():
+            with suppress(RayError):
+                for value in list(self._far):
+                    _ = value.values  # What the user still holds must outlast the actors.
+            for actor in actors:
+                ray.kill(actor)
+
+    def _results(self, refs: list[Any]) -> list[Any]:
+        """All results, or the first error as soon as there is one."""
+        results, left = {}, refs
+        while left:
+            [ref], left = ray.wait(left)
+            try:
+                results[ref] = ray.get(ref)
+            except RayActorError as error:
+                self._link.check()
+                raise WorkerError(
+                    f"replica {refs.index(ref)} died, and its state with it.\n\n{error}"
+                ) from None
+            except RayTaskError as error:
+                cause = error.cause
+                if not isinstance(cause, Exception) or isinstance(cause, RayError):
+                    raise
+                cause.add_note(f"Raised on replica {refs.index(ref)}:\n{error.traceback_str}")
+                raise cause from None
+        return [results[ref] for ref in refs]

@@ -1,0 +1,127 @@
+"""What one buffer holds of one turn: its lanes' chunks, and the steps that all buffers have agreed on."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from distinput.errors import DistinputError
+from distinput.pipeline.checkpoint import Position
+from distinput.runtime.messages import NEVER, Chunk, Ending, Served
+from distinput.sharding.layout import Layout
+
+_MAX_SERVED_STEPS = 8192
+
+
+class Round(NamedTuple):
+    start: int
+    totals: np.ndarray
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.totals.shape[1]
+
+
+class Notes(NamedTuple):
+    """What every buffer must learn from the others, beside the totals."""
+
+    snapshots: list[tuple[int, int, str]]
+    errors: list[tuple[int, int, DistinputError]]  # each with its step and its lane
+
+
+class Track:
+    def __init__(self, turn: int, start: Position, layout: Layout, group: int, first: int):
+        self.turn = turn
+        self.start = start
+        self.layout = layout
+        self.first = self.released = self.last = first
+        self.ending: Ending | None = None
+        self.chunks: dict[int, deque[Chunk]] = {r.lane: deque() for r in layout.routes if r.group == group}
+        self.frontiers: dict[int, float] = dict.fromkeys(self.chunks, first)
+        self.rounds: deque[Round] = deque()
+        self.unshared = Notes([], [])
+        self.shared = Notes([], [])
+
+    @property
+    def frontier(self) -> float:
+        """This buffer has all its values for the steps before this one."""
+        return min(self.frontiers.values(), default=NEVER)
+
+    @property
+    def failed(self) -> bool:
+        return any(step <= self.released for step, _, _ in self.unshared.errors + self.shared.errors)
+
+    def add(self, lane: int, chunk: Chunk) -> None:
+        self.frontiers[lane] = chunk.stop
+        if chunk.parts:
+            self.chunks[lane].append(chunk)
+            self.last = max(self.last, *(int(part.ledger[0, -1]) + 1 for part in chunk.parts))
+        if chunk.error:
+            self.unshared.errors.append((chunk.start, lane, chunk.error))
+        if chunk.snapshot and (lane == 0 or not self.layout.method.one_sequence):
+            self.unshared.snapshots.append((chunk.start, lane, chunk.snapshot))
+
+    def ledger(self, stop: int) -> np.ndarray:
+        """This buffer's part of the totals for the steps from `released` to `stop`."""
+        totals = np.zeros((3, stop - self.released))
+        ledgers = [part.ledger for chunk in self._overlapping(self.released, stop) for part in chunk.parts]
+        if ledgers:
+            steps, rows, counts = np.concatenate(ledgers, axis=1)
+            offsets = steps.astype(np.int64) - self.released
+            due = (offsets >= 0) & (offsets < totals.shape[1])
+            for total, weights in zip(totals, (None, rows[due], counts[due]), strict=True):
+                total += np.bincount(offsets[due], weights, len(total))
+        return totals
+
+    def release(self, totals: np.ndarray) -> None:
+        if totals.shape[1]:
+            self.rounds.append(Round(self.released, totals))
+            self.released += totals.shape[1]
+
+    def serve(self, step: int, limit: float, replica: int | None, nbytes: int) -> Served:
+        """Released steps from `step`, before `limit`, with about `nbytes` from each lane at most."""
+        stop = int(min(self.released, limit, step + _MAX_SERVED_STEPS))
+        for chunks in self.chunks.values():
+            size = 0
+            for chunk in chunks:
+                if chunk.start >= stop:
+                    break
+                if size and size + chunk.nbytes > nbytes:
+                    stop = chunk.start
+                size += chunk.nbytes if chunk.stop > step else 0
+        stop = max(stop, step)
+        parts = [
+            (chunk.id, part)
+            for chunk in self._overlapping(step, stop)
+            for part in chunk.parts
+            if replica in (None, part.replica) and part.ledger[0, 0] < stop and part.ledger[0, -1] >= step
+        ]
+        snapshots = sorted(each for each in self.shared.snapshots if step <= each[0] < stop)
+        ending = self.ending if self.ending and stop >= self.ending.step else None
+        return Served(stop, self.totals(step, stop), parts, snapshots, ending)
+
+    def totals(self, start: int, stop: int) -> np.ndarray:
+        rounds = [each for each in self.rounds if each.stop > start and each.start < stop]
+        pieces = [each.totals[:, max(0, start - each.start) : stop - each.start] for each in rounds]
+        return np.concatenate([np.empty((3, 0)), *pieces], axis=1)
+
+    def trim(self, consumed: float, left_at: float) -> None:
+        """Forget the steps that every reader has consumed, and those that none may read."""
+        self.first = max(self.first, int(min(consumed, self.released)))
+        for chunks in self.chunks.values():
+            while chunks and max(part.ledger[0, -1] for part in chunks[0].parts) < self.first:
+                chunks.popleft()
+            while (
+                chunks and self.ending and chunks[-1].start >= max(self.first, min(left_at, self.ending.step))
+            ):
+                chunks.pop()
+            if self.ending and self.first >= min(left_at, self.ending.step):
+                chunks.clear()
+        while self.rounds and self.rounds[0].stop <= self.first:
+            self.rounds.popleft()
+        self.shared.snapshots[:] = [each for each in self.shared.snapshots if each[0] >= self.first]
+
+    def _overlapping(self, start: int, stop: int) -> Iterator[Chunk]:
+        for chunks in self.chunks.values():
+            yield from (chunk for chunk in chunks if chunk.start < stop and chunk.stop > start)

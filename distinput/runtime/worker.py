@@ -1,0 +1,204 @@
+"""The worker actor, which runs lanes for a strategy's jobs."""
+
+import asyncio
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from distinput.errors import DataError, DistinputError
+from distinput.nest import Nest
+from distinput.pipeline import checkpoint, node
+from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.feed import Pace
+from distinput.pipeline.meter import Meter
+from distinput.pipeline.node import Node, function_name, with_seeds, with_seeds_from
+from distinput.runtime.actor import Restartable
+from distinput.runtime.lane import Lane
+from distinput.runtime.link import Link
+from distinput.runtime.messages import Job, Pull, Pulled, Recipe, Region
+from distinput.runtime.metrics import Gauges
+from distinput.runtime.slots import SlotPool
+from distinput.sharding import planner
+from distinput.sharding.context import InputContext
+from distinput.sharding.dealer import Dealer, padded_rows
+from distinput.sharding.layout import Layout
+from distinput.sharding.planner import Method
+
+_CHUNK_BYTES = 8 << 20
+
+
+class Built(NamedTuple):
+    """What the driver needs to know of a pipeline that a worker has built."""
+
+    identity: str
+    batch_axes: tuple[tuple[int, ...], ...]
+    size: node.Size
+    explanation: str
+
+
+class WorkerStatus(NamedTuple):
+    stages: dict[int, str | None]  # what each busy lane is in
+    file: str | None
+    seconds: dict[str, float]
+    full_seconds: float
+    skipped: int
+    nbytes: int
+
+
+@dataclass
+class Installed:
+    job: Job
+    plan: Node
+    count: Callable[[Any], Any] | None
+    pool: SlotPool
+    gauges: Gauges
+    lanes: dict[tuple[int, int], Lane] = field(default_factory=dict)
+    # Kept from epoch to epoch, with what their caches hold and what their pace has learnt.
+    dealers: dict[int, tuple[Any, Node, Pace]] = field(default_factory=dict)
+    spec: asyncio.Future[Nest] | None = None
+
+
+class InputWorker(Restartable[Installed]):
+    def __init__(self, link: Link, number: int):
+        super().__init__(link, number)
+        self._last_life = False
+        # A lane that runs Python holds up every step of an incoming call by this long.
+        sys.setswitchinterval(0.001)
+
+    async def restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> tuple[str, Any]:
+        self._last_life = last_life
+        await asyncio.gather(*(self.install(job, [recipe]) for job, recipe in jobs), return_exceptions=True)
+        return self._finish_restoring()
+
+    async def install(self, job: Job, recipe: list[Any]) -> Built | None:
+        if job.id not in self._jobs:
+            plan, count = await _in_thread(lambda: self._build(job, ray.get(recipe[0])))
+            pool = SlotPool(
+                self._number, ray.get_runtime_context().get_node_id(), job.readers, job.buffer_bytes
+            )
+            self._jobs.setdefault(
+                job.id, Installed(job, plan, count, pool, Gauges(job.id, f"worker {self._number}"))
+            )
+        if job.layout.method is not Method.FUNCTION:
+            return None
+        plan = self._jobs[job.id].plan
+        return Built(checkpoint.identify(plan), plan.batch_axes, plan.size, Dataset(plan).explain())
+
+    async def remove(self, job: str) -> None:
+        if installed := self._jobs.pop(job, None):
+            while (
+                installed.lanes
+            ):  # They refer back to the job, which would hold its memory until a collection.
+                installed.lanes.popitem()[1].stop()
+
+    async def pull(self, request: Pull) -> Pulled:
+        installed = await self._job(request.job)
+        for _, key, readers in request.released:
+            installed.pool.release(key, readers)
+        if (lane := (request.buffer, request.lane)) not in installed.lanes:
+            make_dealer = partial(self._make_dealer, installed, request.buffer)
+            installed.lanes[lane] = Lane(installed.job, self._number, installed.pool, make_dealer)
+        pulled = await installed.lanes[lane].pull(request)
+        if installed.gauges.due():
+            installed.gauges.record_worker(_status(installed))
+        return pulled
+
+    async def read(self, job: str, regions: list[Region]) -> list[np.ndarray | None]:
+        """For a reader on another node, through the object store."""
+        views = map((await self._job(job)).pool.read, regions)
+        return [None if view is None else np.frombuffer(view, np.uint8) for view in views]
+
+    async def spec(self, job: str) -> Nest:
+        installed = await self._job(job)
+        plan = installed.plan
+        if installed.spec is None or (installed.spec.done() and installed.spec.exception()):
+            installed.spec = _in_thread(lambda: planner.rewrite(plan, Method.ROWS, node.Lane(0, (1,))).spec)
+        return await installed.spec
+
+    async def status(self, job: str) -> WorkerStatus:
+        return _status(await self._job(job))
+
+    def _build(self, job: Job, recipe: Recipe) -> tuple[Node, Any]:
+        if isinstance(recipe.source, Node):
+            return recipe.source, recipe.count
+        context = InputContext(self._link.workers, self._number, job.layout.routes[0].total)
+        try:
+            dataset = recipe.source(context)
+            if not isinstance(dataset, Dataset):
+                raise TypeError(f"The function must return a Dataset, not {type(dataset).__name__}.")
+        except Exception as error:
+            name = function_name(recipe.source)
+            message = f"{name} failed on worker {self._number}: {type(error).__name__}: {error}"
+            raise DataError(f"{message}\n\n{traceback.format_exc()}", name, self._number) from None
+        return dataset.plan, recipe.count
+
+    def _make_dealer(
+        self,
+        installed: Installed,
+        buffer: int,
+        layout: Layout,
+        lane: int,
+        seeds: tuple[int, ...],
+        meter: Meter,
+        budget: int,
+    ) -> Dealer:
+        key = (layout.method, layout.weights, seeds)
+        if installed.dealers.get(lane, [None])[0] != key:
+            if layout.method is Method.FUNCTION:
+                plan = with_seeds_from(installed.plan, seeds[0])
+            else:
+                plan = planner.rewrite(
+                    with_seeds(installed.plan, seeds), layout.method, node.Lane(lane, layout.weights)
+                )
+            installed.dealers[lane] = key, plan, Pace(nbytes=min(_CHUNK_BYTES, budget // 6))
+        _, plan, pace = installed.dealers[lane]
+        if self._last_life:  # If this file kills the worker, the error can name it.
+            meter.on_open = lambda file: self._note(buffer, file)
+        route = layout.routes[lane]
+        max_rows = padded_rows(plan.batch_axes, route) if installed.job.pads else None
+        return Dealer(plan, route, meter, pace, installed.count, max_rows or math.inf)
+
+    def _note(self, buffer: int, file: str) -> None:
+        try:
+            self._link.get(self._link.buffer(buffer).note_file.remote(self._number, file))
+        except DistinputError:
+            pass  # The strategy is closing.
+
+
+def _status(installed: Installed) -> WorkerStatus:
+    lanes = installed.lanes
+    seconds: dict[str, float] = {}
+    for lane in lanes.values():
+        for stage, spent in lane.meter.so_far().items():
+            seconds[stage] = seconds.get(stage, 0) + spent
+    return WorkerStatus(
+        {number: lane.meter.current for (_, number), lane in lanes.items() if not lane.waiting},
+        next((lane.meter.file for lane in lanes.values() if lane.meter.file and not lane.waiting), None),
+        seconds,
+        sum(lane.full_for for lane in lanes.values()),
+        sum(lane.meter.skipped for lane in lanes.values()),
+        sum(lane.nbytes for lane in lanes.values()),
+    )
+
+
+def _in_thread(fn: Callable[[], Any]) -> asyncio.Future[Any]:
+    """User code may never return, so it gets a thread of its own and not one of a pool."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(fn())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)

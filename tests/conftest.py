@@ -1,0 +1,45 @@
+import os
+from collections import OrderedDict
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import distinput as di
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+os.environ.pop("RAY_ADDRESS", None)  # Tests kill actors, so they never join somebody's cluster.
+
+_LIVE_STRATEGIES = 4
+
+
+@pytest.fixture(scope="session")
+def ray_session():
+    """Keeps one embedded Ray running, so that each strategy need not start its own."""
+    from distinput.runtime import embedded
+
+    embedded.acquire()
+    yield
+    embedded.release()
+
+
+@pytest.fixture(scope="session")
+def strategies(ray_session):
+    """`strategies(num_replicas, num_workers)` is a live strategy, shared with other tests."""
+    live = OrderedDict()
+
+    def get(num_replicas, num_workers):
+        key = num_replicas, num_workers
+        if key not in live:
+            if len(live) == _LIVE_STRATEGIES:
+                live.popitem(last=False)[1].close()
+            live[key] = di.Strategy(num_replicas, num_workers, timeout=60)
+        live.move_to_end(key)
+        return live[key]
+
+    yield get
+    for strategy in live.values():
+        strategy.close()
