@@ -4,7 +4,7 @@ import secrets
 from typing import Any, Generic, TypeVar
 
 from distinput.errors import DistinputError
-from distinput.runtime.link import Link
+from distinput.runtime.link import Link, allow_blocking_calls
 from distinput.runtime.waiting import Signal
 
 State = TypeVar("State")
@@ -12,6 +12,7 @@ State = TypeVar("State")
 
 class Restartable(Generic[State]):
     def __init__(self, link: Link, number: int):
+        allow_blocking_calls()
         self._link = link
         self._number = number
         self._life = secrets.token_hex(8)
@@ -20,9 +21,12 @@ class Restartable(Generic[State]):
         self._changed = Signal()
 
     async def watch(self, life: str, version: int) -> tuple[str, Any]:
-        """Returns only in another life: Ray sends the call again to an actor that it has restarted."""
+        """Returns only in another life. The driver keeps this call open, and so learns of a death."""
         await self._changed.until(lambda: life != self._life)
         return self._life, None
+
+    async def ready(self) -> None:
+        await self._changed.until(lambda: self._restored)
 
     def _finish_restoring(self) -> tuple[str, Any]:
         self._restored = True
@@ -31,7 +35,7 @@ class Restartable(Generic[State]):
 
     async def _job(self, job: str) -> State:
         if not self._restored:
-            await self._changed.until(lambda: self._restored)
+            await self.ready()
         self._link.check()
         if job not in self._jobs:
             raise DistinputError("The distributed dataset is closed.")

@@ -171,7 +171,9 @@ class DeviceBuffer(Restartable[Installed]):
     ) -> Any:
         if self._number == 0:
             return asyncio.run_coroutine_threadsafe(self.exchange(job, key, 0, vector), loop).result()
-        return self._link.get(self._link.buffer(0).exchange.remote(job, key, self._number, vector))
+        return self._link.ask(
+            "exchange", job, key, self._number, vector, cancelled=lambda: job not in self._jobs
+        )
 
     def _end(self, installed: Installed, error: DistinputError) -> None:
         installed.feeder.fail(error)
@@ -198,4 +200,6 @@ class DeviceBuffer(Restartable[Installed]):
             installed.hub.supersede(order.incarnation)
             installed.feeder.obey(order)
         for number in range(1, self._link.buffers):
-            self._link.buffer(number).hear.remote(installed.feeder.job.id, news, order)
+            installed.feeder.tell(
+                self._link.call("buffer", number, "hear", installed.feeder.job.id, news, order)
+            )

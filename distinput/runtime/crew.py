@@ -4,20 +4,21 @@ import functools
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distinput.errors import DistinputError, WorkerError
 from distinput.runtime import embedded
 from distinput.runtime.buffer import DeviceBuffer
 from distinput.runtime.collective import DEFAULT_BACKEND
-from distinput.runtime.link import Link, answers
+from distinput.runtime.link import RETRY_SECONDS, Call, Link, answers
 from distinput.runtime.messages import NEVER, Job, Recipe
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.worker import Built, InputWorker
@@ -58,11 +59,6 @@ def unscheduled(names: Sequence[str], options: dict[str, Any]) -> str:
     return f"{', '.join(names)} to be scheduled. Each asks for {asked}, and the cluster has {free} free"
 
 
-def pending(refs: Sequence[Any]) -> list[int]:
-    ready = set(ray.wait(list(refs), num_returns=len(refs), timeout=0)[0])
-    return [position for position, ref in enumerate(refs) if ref not in ready]
-
-
 def new_link(workers: int, buffers: int, timeout: float) -> Link:
     return Link(embedded.address(), f"distinput-{secrets.token_hex(6)}", workers, buffers, timeout)
 
@@ -77,6 +73,9 @@ class Member:
     restarts: int = 0
     restoring: bool = False
     version: int = 0  # of the schedules saved from it
+
+    def call(self, method: str, *arguments: Any) -> Call:
+        return functools.partial(getattr(self.handle, method).remote, *arguments)
 
     def __str__(self) -> str:
         return f"{self.role} {self.number}"
@@ -101,14 +100,14 @@ class Crew:
         for group in range(self.link.buffers):
             options = actor_options({}, nodes[layout.replicas_of(group)[0]])
             self._add("buffer", group, DeviceBuffer, options, self._backend)
-        refs = list(map(self._restore, self.members))
 
-        def stalled() -> str:
-            late = [self.members[position] for position in pending(refs)]
+        def stalled(positions: list[int]) -> str:
+            late = [self.members[position] for position in positions]
             workers = [str(member) for member in late if member.role == "worker"]
             return unscheduled(workers, worker_options) if workers else unscheduled(list(map(str, late)), {})
 
-        for member, (life, _) in zip(self.members, self.link.get(refs, stalled), strict=True):
+        lives = self.link.get(list(map(self._restore, self.members)), stalled)
+        for member, (life, _) in zip(self.members, lives, strict=True):
             member.life = life
         self._supervisor = threading.Thread(target=self._supervise, name="distinput-supervisor", daemon=True)
         self._supervisor.start()
@@ -118,18 +117,14 @@ class Crew:
         self.link.check()
         stored = ray.put(recipe)
         self._jobs[job.id] = job, stored
-        refs = [
-            member.handle.install.remote(job, [stored])
-            if member.role == "worker"
-            else member.handle.install.remote(job)
-            for member in self.members
-        ]
+        arguments = {"worker": (job, [stored]), "buffer": (job,)}
+        calls = [member.call("install", *arguments[member.role]) for member in self.members]
 
-        def stalled() -> str:
-            return f"{', '.join(str(self.members[position]) for position in pending(refs))}, in {stage}"
+        def stalled(late: list[int]) -> str:
+            return f"{', '.join(str(self.members[position]) for position in late)}, in {stage}"
 
         try:
-            return self.link.get(refs, stalled)[: self.link.workers]
+            return self.link.get(calls, stalled)[: self.link.workers]
         except BaseException:
             self.remove(job.id)
             raise
@@ -157,52 +152,66 @@ class Crew:
         # A member of any other backend's group cannot come back into it.
         restarts = self._max_restarts if role == "worker" or self._backend == DEFAULT_BACKEND else 0
         name = self.link.actor_name(role, number)
-        options = options | {"name": name, "max_restarts": restarts, "max_task_retries": -1}
+        options = options | {"name": name, "max_restarts": restarts}
         handle = remote_class(actor_class).options(**options).remote(self.link, number, *arguments)
         self.link.handles[name] = handle
         self.members.append(Member(role, number, handle, NEVER if restarts < 0 else restarts))
 
-    def _restore(self, member: Member) -> Any:
-        jobs = list(self._jobs.values())
-        if member.role == "worker":
-            return member.handle.restore.remote(jobs, member.restarts >= member.max_restarts)
-        saved = [(job, self._schedules.get(job.id)) for job, _ in jobs]
-        return member.handle.restore.remote(saved, member.restarts)
+    def _restore(self, member: Member) -> Call:
+        def send() -> Any:
+            jobs = list(self._jobs.values())
+            if member.role == "worker":
+                return member.handle.restore.remote(jobs, member.restarts >= member.max_restarts)
+            saved = [(job, self._schedules.get(job.id)) for job, _ in jobs]
+            return member.handle.restore.remote(saved, member.restarts)
+
+        return send
 
     def _supervise(self) -> None:
+        pending: dict[Any, tuple[Member, Call]] = {}
+
+        def send(member: Member, call: Call) -> None:
+            pending[call()] = member, call
+
         with suppress(RayError, DistinputError):
-            calls = {member.handle.watch.remote(member.life, 0): member for member in self.members}
+            for member in self.members:
+                send(member, member.call("watch", member.life, 0))
             while not self.link.failure and ray.is_initialized():
-                for ref in ray.wait(list(calls), timeout=0.1)[0]:
-                    member = calls.pop(ref)
+                for ref in ray.wait(list(pending), timeout=0.1)[0]:
+                    member, call = pending.pop(ref)
                     try:
-                        calls[self._follow(member, *ray.get(ref))] = member
+                        answer = ray.get(ref)
+                    except ActorUnavailableError:
+                        time.sleep(RETRY_SECONDS)
+                        send(member, call)
                     except RayActorError as error:
                         self._give_up(member, error)
+                    else:
+                        send(member, self._follow(member, *answer))
 
-    def _follow(self, member: Member, life: str, saved: Any) -> Any:
+    def _follow(self, member: Member, life: str, saved: Any) -> Call:
         """Act on a member's answer, and return the next call to it."""
         if life != member.life:
-            member.life, member.restarts, member.version, member.restoring = (
-                life,
-                member.restarts + 1,
-                0,
-                True,
-            )
+            member.life, member.version, member.restoring = life, 0, True
+            member.restarts += 1
             limit = "" if member.max_restarts == NEVER else f" of {member.max_restarts}"
             logger.warning(
-                "%s died, and goes on from what was consumed (restart %d%s).", member, member.restarts, limit
+                "%s died; resuming from what was consumed (restart %d%s).", member, member.restarts, limit
             )
             Gauges(self.link.name, str(member)).record_restarts(member.restarts)
             return self._restore(member)
         if member.restoring:
             member.restoring = False
-            for job in list(self._jobs):
-                self.link.buffer(0).reset.remote(job, NEVER)
+            for job in list(
+                self._jobs
+            ):  # If the first buffer is down and misses this, its return will do it.
+                self.link.actor("buffer", 0).reset.remote(job, NEVER)
         elif saved:
             member.version = saved[0]
-            self._schedules |= {job: schedule for job, schedule in saved[1].items() if job in self._jobs}
-        return member.handle.watch.remote(life, member.version)
+            for job, schedule in saved[1].items():
+                if job in self._jobs:
+                    self._schedules[job] = schedule
+        return member.call("watch", life, member.version)
 
     def _give_up(self, member: Member, error: RayActorError) -> None:
         if self.link.failure:

@@ -12,7 +12,8 @@ _ANSWER_SECONDS = 2.0
 def survey(handout: Handout) -> tuple[list[WorkerStatus | None], list[BufferStatus | None]]:
     """Each actor's status, or `None` if it does not answer."""
     link = handout.link
-    actors = [*map(link.worker, range(link.workers)), *map(link.buffer, range(link.buffers))]
+    roles = {"worker": link.workers, "buffer": link.buffers}
+    actors = [link.actor(role, number) for role, count in roles.items() for number in range(count)]
     statuses = answers([actor.status.remote(handout.job.id) for actor in actors], _ANSWER_SECONDS)
     return statuses[: link.workers], statuses[link.workers :]
 

@@ -19,7 +19,8 @@ from distinput.runtime import stats
 from distinput.runtime.crew import Crew
 from distinput.runtime.fetcher import Build, Parking
 from distinput.runtime.handout import Handout
-from distinput.runtime.messages import Reader
+from distinput.runtime.link import answers
+from distinput.runtime.messages import POLL_SECONDS, Reader
 from distinput.runtime.parts import Loader
 from distinput.runtime.reading import Reading, end_readings, readings_of
 from distinput.values import PerReplica, ReplicaStep
@@ -158,9 +159,7 @@ class Readable:
         self._end_reading()
         self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
         turn, start = self._ask("begin", self._token, self._latest and self._latest.exit)
-        self._loader = self._loader or Loader(
-            handout.link, handout.job.id, 1 if self._reader else handout.job.readers
-        )
+        self._loader = self._loader or Loader(handout.link, handout.job.id, self._reader and self._reader[1])
         self._latest = Reading(handout, self._reader, turn, start, self._loader, build, self._parking)
         self._token = self._loaded = None
         return self._latest
@@ -229,7 +228,7 @@ class DistributedDataset(Readable):
             if reading.exit:
                 reading.fetcher.thread.join()  # It sends its last figures as it ends.
             else:
-                self._handout.link.get(reading.fetcher.acknowledge(), lambda: "the buffers")
+                answers(reading.fetcher.acknowledge(), POLL_SECONDS)
         if self._owner is None:
             return stats.collect(self._handout, {}, [])
         restarts = {str(member): member.restarts for member in self._owner.crew.members if member.restarts}

@@ -324,6 +324,7 @@ def _start_node(folder: str) -> str:
     config: dict[str, Any] = {
         "enable_metrics_collection": False,
         "task_events_report_interval_ms": 0,
+        "timeout_ms_task_wait_for_death_info": 100,  # Calls to a dead actor are retried anyway.
         # Or a process that joined is ended a minute after this Ray, whatever it is doing by then.
         "gcs_rpc_server_reconnect_timeout_s": 365 * 24 * 3600,
     }

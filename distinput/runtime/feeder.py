@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from ray.exceptions import RayActorError
+from ray.exceptions import ActorUnavailableError, RayActorError
 
 from distinput.errors import DistinputError
 from distinput.runtime.agreement import agree, say_goodbye
 from distinput.runtime.collective import Collective
-from distinput.runtime.link import Link
+from distinput.runtime.link import Call, Cancelled, Link
 from distinput.runtime.messages import (
     NEVER,
     POLL_SECONDS,
@@ -63,7 +63,8 @@ class Feeder:
         self._full: dict[int, bool] = {}
         self._gauges = Gauges(job.id, f"buffer {self._group}")
         self._failure: DistinputError | None = None
-        self._rounds = self._spawn(self._agree())
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._agree())
 
     def fail(self, error: DistinputError) -> None:
         self._failure = self._failure or error
@@ -91,6 +92,9 @@ class Feeder:
         if news.version > self._news.version:
             self._news = news
             self._trim()
+
+    def tell(self, call: Call) -> None:
+        self._spawn(self._link.deliver(call))
 
     def record(self, reader: Reader | None, timing: Timing) -> None:
         self._timings[reader] = self._timings[reader].plus(timing)
@@ -201,7 +205,6 @@ class Feeder:
     async def _pull(self, lane: int) -> None:
         """Keeps one request with the lane's worker, and the worker told of what may be dropped."""
         number = lane % self._link.workers
-        worker = await asyncio.to_thread(self._link.worker, number)
         order = None
         while True:
             begins = order is not self.order and self._agreeing is not None and lane in self._agreeing.chunks
@@ -221,12 +224,20 @@ class Feeder:
                 *self._terms(),
             )
             held = self._held(lane)
-            reply = asyncio.wrap_future(worker.pull.remote(request).future())
+            reply = asyncio.wrap_future(self._link.actor("worker", number).pull.remote(request).future())
             reply.add_done_callback(self._wake)
             await self.changed.until(partial(self._replied, reply, order))
             if self.order is not order:
                 continue
-            pulled = reply.result()
+            try:
+                pulled = reply.result()
+            except ActorUnavailableError:  # Chunks may have gone with the reply, so all must start again.
+                await self._link.deliver(self._link.call("worker", number, "ready"))
+                await self._link.deliver(
+                    self._link.call("buffer", 0, "reset", self.job.id, order.incarnation)
+                )
+                await self.changed.until(partial(self._replaced, order))
+                continue
             if pulled.file:
                 self._files[number] = pulled.file
             self._full[lane] = pulled.full
@@ -241,6 +252,9 @@ class Feeder:
     def _wake(self, reply: asyncio.Future[Any]) -> None:
         reply.exception()  # A superseded pull's error is of no interest, and asyncio would log it.
         self.changed.notify()
+
+    def _replaced(self, order: Order) -> bool:
+        return self.order is not order
 
     def _replied(self, reply: asyncio.Future[Any], order: Order) -> bool:
         return reply.done() or self.order is not order
@@ -296,9 +310,14 @@ class Feeder:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def guarded() -> None:
             try:
-                with suppress(RayActorError):  # The driver says whose restarts are used up.
+                with suppress(
+                    RayActorError, DistinputError, Cancelled
+                ):  # The driver will close or fail the job.
                     await work
             except Exception as error:
                 self.fail(DistinputError(f"buffer {self._group} failed: {error}\n\n{traceback.format_exc()}"))
 
-        return asyncio.create_task(guarded())
+        task = asyncio.create_task(guarded())
+        self._tasks.add(task)  # The loop keeps only a weak reference.
+        task.add_done_callback(self._tasks.discard)
+        return task

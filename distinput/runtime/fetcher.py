@@ -14,7 +14,7 @@ from distinput.errors import DistinputError
 from distinput.nest import Nest
 from distinput.pipeline.checkpoint import Position
 from distinput.runtime.handout import Handout
-from distinput.runtime.link import Cancelled
+from distinput.runtime.link import Call, Cancelled
 from distinput.runtime.messages import (
     POLL_SECONDS,
     ChunkId,
@@ -24,6 +24,7 @@ from distinput.runtime.messages import (
     Order,
     Part,
     Reader,
+    Region,
     Served,
     Stop,
     Timing,
@@ -89,7 +90,7 @@ class Fetcher:
             snapshots=start.snapshots or (_NO_SNAPSHOT,) * lanes, layout=layout.to_json()
         )
         self._incarnation = 0
-        self._loaded: dict[tuple[ChunkId, int], list[Nest]] = {}
+        self._loaded: dict[tuple[ChunkId, Region], list[Nest]] = {}
         self._wake: SimpleQueue[None] = SimpleQueue()  # Putting is safe even in a finalizer.
         self._farewell: Callable[[], None] | None = None
         self.thread = threading.Thread(target=self._run, name="distinput-fetcher", daemon=True)
@@ -104,7 +105,7 @@ class Fetcher:
 
     def acknowledge(self) -> list[Any]:
         """Tell the buffers what has been consumed, without asking for more."""
-        return self._request(None)
+        return [call() for call in self._request(None)]
 
     def _stopped(self) -> bool:
         return self._farewell is not None
@@ -132,8 +133,8 @@ class Fetcher:
             with suppress(DistinputError, RayError):
                 self._farewell()
 
-    def _request(self, step: int | None) -> list[Any]:
-        refs, timing = [], self._timing()
+    def _request(self, step: int | None) -> list[Call]:
+        calls, timing = list[Call](), self._timing()
         for group, workers in self._workers.items():
             released = self._loader.released(workers)
             request = Fetch(
@@ -145,10 +146,10 @@ class Fetcher:
                 step,
                 self._incarnation,
                 released,
-                Timing() if refs else timing,
+                Timing() if calls else timing,
             )
-            refs.append(self._link.buffer(group).fetch.remote(request))
-        return refs
+            calls.append(self._link.call("buffer", group, "fetch", request))
+        return calls
 
     def _fetch(self) -> Segment | None:
         replies = self._link.get(self._request(self._position.step), None, self._stopped)
@@ -173,7 +174,7 @@ class Fetcher:
         first = min(replies, key=lambda reply: reply.stop)
         stop = first.stop
         parts = {
-            (chunk, part.replica): part
+            (chunk, part.region): part
             for reply in replies
             for chunk, part in reply.parts
             if part.ledger[0, 0] < stop
@@ -203,7 +204,7 @@ class Fetcher:
         dropped = int(total_rows[~wanted].sum())
         return Segment(items, [*steps.tolist(), stop], base, first.snapshots, nbytes, dropped, first.ending)
 
-    def _load(self, parts: dict[tuple[ChunkId, int], Part]) -> bool:
+    def _load(self, parts: dict[tuple[ChunkId, Region], Part]) -> bool:
         new = {key: part for key, part in parts.items() if key not in self._loaded}
         job, loaded = self._handout.job.id, []
         if not self._parking:
@@ -215,12 +216,12 @@ class Fetcher:
                 loaded.append(ref and [Parked(ref, position) for position in range(part.ledger.shape[1])])
                 self._loader.release(part.region)
         self._loaded |= {key: values for key, values in zip(new, loaded, strict=True) if values is not None}
-        if lost := [chunk[0] for chunk, replica in new if (chunk, replica) not in self._loaded]:
+        if lost := [chunk[0] for chunk, region in new if (chunk, region) not in self._loaded]:
             self._incarnation = self._link.ask("reset", job, max(lost), cancelled=self._stopped)
         return not lost
 
     def _arrange(
-        self, parts: dict[tuple[ChunkId, int], Part], steps: np.ndarray
+        self, parts: dict[tuple[ChunkId, Region], Part], steps: np.ndarray
     ) -> tuple[list[list[Nest]], np.ndarray]:
         """Each replica's value at each of `steps`, and its real rows."""
         values: list[list[Nest]] = [[None] * len(steps) for _ in self._replicas]

@@ -49,10 +49,10 @@ class Handout:
         if not self.specs:
             spec = None
             for number in range(self.link.workers if self.job.layout.method is Method.FUNCTION else 1):
-                ref = self.link.worker(number).spec.remote(self.job.id)
-                stalled = f"worker {number}, which is making a first element to learn element_spec"
-                spec = (
-                    self.link.get(ref, None, cancelled) if cancelled else self.link.get(ref, stalled.__str__)
+                late = f"worker {number}, which is making a first element to learn element_spec"
+                stalled = None if cancelled else lambda _, late=late: late
+                [spec] = self.link.get(
+                    [self.link.call("worker", number, "spec", self.job.id)], stalled, cancelled or bool
                 )
                 if spec is not None:
                     break

@@ -1,17 +1,23 @@
 """Reaching a strategy's actors from any process, by name."""
 
+import asyncio
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayActorError, RayTaskError
 
 from distinput.errors import DistinputError, StallError, WorkerError
 from distinput.runtime import embedded
 
+RETRY_SECONDS = 0.02
 _CHECK_SECONDS = 0.1
+
+# Sends a call and returns its reference. We retry calls ourselves, since Ray prints a line for each retry.
+Call = Callable[[], Any]
 
 
 class Cancelled(Exception):
@@ -47,11 +53,8 @@ class Link:
                 raise self._gone() from None
         return self.handles[name]
 
-    def worker(self, number: int) -> Any:
-        return self.actor("worker", number)
-
-    def buffer(self, number: int) -> Any:
-        return self.actor("buffer", number)
+    def call(self, role: str, number: int, method: str, *arguments: Any) -> Call:
+        return lambda: getattr(self.actor(role, number), method).remote(*arguments)
 
     def check(self) -> None:
         if self.failure:
@@ -59,40 +62,61 @@ class Link:
 
     def get(
         self,
-        refs: Any,
-        stalled: Callable[[], str] | None = None,
+        calls: Sequence[Call],
+        stalled: Callable[[list[int]], str] | None = None,
         cancelled: Callable[[], bool] = bool,
         grace: float = 0.0,
-    ) -> Any:
-        """Like `ray.get`. Given `stalled`, which says who is waited for, it gives up after the timeout."""
+    ) -> list[Any]:
+        """Make the calls, again if their actor is restarted, and return the results.
+
+        Given `stalled`, which describes the calls that are still out, it gives up after the timeout.
+        """
         deadline = monotonic() + self.timeout + grace
-        while True:
+        refs, results = [call() for call in calls], list[Any]()
+        while (position := len(results)) < len(refs):
             self.check()
             try:
-                return ray.get(refs, timeout=_CHECK_SECONDS)
+                results.append(ray.get(refs[position], timeout=_CHECK_SECONDS))
+                continue
             except GetTimeoutError:
-                if cancelled():
-                    raise Cancelled from None
-                if stalled and monotonic() > deadline:
-                    raise StallError(f"Waited {self.timeout:g} s for {stalled()}.") from None
+                pass
+            except ActorUnavailableError:
+                sleep(RETRY_SECONDS)
+                refs[position] = calls[position]()
             except RayTaskError as error:
                 raise (error.cause if isinstance(error.cause, DistinputError) else error) from None
             except RayActorError:
                 raise self._gone() from None
+            if cancelled():
+                raise Cancelled
+            if stalled and monotonic() > deadline:
+                ready = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0]) - {refs[position]}
+                late = [number for number, ref in enumerate(refs) if ref not in ready]
+                raise StallError(f"Waited {self.timeout:g} s for {stalled(late)}.")
+        return results
 
     def ask(self, method: str, *arguments: Any, cancelled: Callable[[], bool] | None = None) -> Any:
         """Call the first buffer, which keeps the schedule. A caller that can be cancelled has no deadline."""
-        ref = getattr(self.buffer(0), method).remote(*arguments)
-        return (
-            self.get(ref, None, cancelled)
-            if cancelled
-            else self.get(ref, lambda: "buffer 0, which does not answer")
-        )
+        stalled = None if cancelled else lambda _: "buffer 0, which does not answer"
+        return self.get([self.call("buffer", 0, method, *arguments)], stalled, cancelled or bool)[0]
+
+    async def deliver(self, call: Call) -> Any:
+        """Like `get`, for one call from an actor's event loop."""
+        while True:
+            try:
+                return await call()
+            except ActorUnavailableError:
+                await asyncio.sleep(RETRY_SECONDS)
 
     def _gone(self) -> DistinputError:
         return self.failure or WorkerError(
             "The strategy's actors are gone: it was closed, or its restarts ran out."
         )
+
+
+def allow_blocking_calls() -> None:
+    """Ray warns of any `ray.get` in an async actor, even one in a thread where it blocks no event loop."""
+    os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 
 
 def answers(refs: Sequence[Any], timeout: float) -> list[Any]:

@@ -19,7 +19,7 @@ from distinput.sharding.layout import Layout
 
 Reader = tuple[int, int]  # a replica, and which of its readers
 ChunkId = tuple[int, int]  # an incarnation, and a serial number
-Release = tuple[int, str, int]  # a worker, one use of a slot, and how many readers are done with it
+Release = tuple[int, str, int | None]  # a worker, one use of a slot, and which reader is done (`None`: all)
 
 POLL_SECONDS = 1.0
 

@@ -21,10 +21,10 @@ from distinput.values import PerReplica
 class Loader:
     """Maps regions on this node, and copies the others here through the object store, once."""
 
-    def __init__(self, link: Link, job: str, readers: int):
+    def __init__(self, link: Link, job: str, reader: int | None):
         self._link = link
         self._job = job
-        self._readers = readers  # how many this process stands for
+        self._reader = reader
         self._released: defaultdict[int, deque[Release]] = defaultdict(deque)
 
     def load(self, regions: Sequence[Region], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
@@ -35,10 +35,8 @@ class Loader:
         for position, region in enumerate(regions):
             if memories[position] is None:
                 far[region.worker].append(position)
-        refs = [self._link.worker(w).read.remote(self._job, [regions[p] for p in far[w]]) for w in far]
-        for positions, copies in zip(
-            far.values(), self._link.get(refs, None, cancelled) if refs else [], strict=True
-        ):
+        calls = [self._link.call("worker", w, "read", self._job, [regions[p] for p in far[w]]) for w in far]
+        for positions, copies in zip(far.values(), self._link.get(calls, None, cancelled), strict=True):
             for position, copy in zip(positions, copies, strict=True):
                 if copy is not None:
                     memories[position] = bytearray(copy)  # The store's is read-only, and would fill it up.
@@ -47,7 +45,7 @@ class Loader:
 
     def release(self, region: Region) -> None:
         if region.use:
-            self._released[region.worker].append((region.worker, key_of(region), self._readers))
+            self._released[region.worker].append((region.worker, key_of(region), self._reader))
 
     def released(self, workers: Sequence[int]) -> list[Release]:
         """The slots of `workers` whose last view here has gone since this was last asked."""

@@ -14,7 +14,7 @@ from distinput.errors import DistinputError
 from distinput.nest import Nest
 from distinput.pipeline.columns import size_of
 from distinput.runtime import reductions
-from distinput.runtime.link import Link
+from distinput.runtime.link import Link, allow_blocking_calls
 from distinput.runtime.messages import Region
 from distinput.runtime.parts import Loader, Parked
 from distinput.runtime.reading import all_reduce_seconds, readings
@@ -38,8 +38,8 @@ class ReplicaContext:
         op, start = reductions.check_op(op), perf_counter()
         arrays = None if value is None else nest.map_leaves(reductions.to_numpy, value)
         try:
-            ref = self._link.actor("replica", 0).exchange.remote(self._key, self.replica_id, op, arrays)
-            result = self._link.get(ref, lambda: "replica 0, in all_reduce", grace=5.0)
+            call = self._link.call("replica", 0, "exchange", self._key, self.replica_id, op, arrays)
+            [result] = self._link.get([call], lambda _: "replica 0, in all_reduce", grace=5.0)
         finally:
             all_reduce_seconds[0] += perf_counter() - start
         self._key = (self._key[0], self._key[1] + 1)
@@ -69,6 +69,7 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
 class Replica:
     def __init__(self, link: Link, number: int, count: int):
         global _context
+        allow_blocking_calls()
         _context = ReplicaContext(link, number, count)
         self._context = _context
         self._link = link
@@ -93,7 +94,7 @@ class Replica:
 
     async def park(self, job: str, regions: list[Region]) -> list[Any]:
         """Keep values on this node for the driver. This actor is never restarted, so they last."""
-        loaded = await asyncio.to_thread(Loader(self._link, job, 0).load, regions, bool)
+        loaded = await asyncio.to_thread(Loader(self._link, job, None).load, regions, bool)
         return [None if values is None else ray.put(values) for values in loaded]
 
     def _run(

@@ -4,13 +4,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from distinput.errors import DistinputError, WorkerError
-from distinput.runtime.crew import actor_options, pending, remote_class, unscheduled
+from distinput.runtime.crew import actor_options, remote_class, unscheduled
 from distinput.runtime.distributed import DistributedDataset
 from distinput.runtime.link import Link
 from distinput.runtime.messages import Part
@@ -43,10 +44,8 @@ class Replicas:
             options = actor_options(self._options, self.nodes[number]) | {"max_restarts": 0}
             actor = remote_class(Replica).options(**options, name=link.actor_name("replica", number))
             self._actors.append(actor.remote(link, number, len(self.nodes)))
-        refs = [actor.node.remote() for actor in self._actors]
-        self.nodes = link.get(
-            refs, lambda: unscheduled([f"replica {n}" for n in pending(refs)], self._options)
-        )
+        calls = [actor.node.remote for actor in self._actors]
+        self.nodes = link.get(calls, lambda late: unscheduled([f"replica {n}" for n in late], self._options))
         self._started = True
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PerReplica:
@@ -103,7 +102,7 @@ class Replicas:
         regions = defaultdict(list)
         for part in parts:
             regions[part.replica].append(part.region)
-        calls = [self._actors[replica].park.remote(job, own) for replica, own in regions.items()]
+        calls = [partial(self._actors[replica].park.remote, job, own) for replica, own in regions.items()]
         refs = dict(zip(regions, map(iter, self._link.get(calls, None, cancelled)), strict=True))
         return [next(refs[part.replica]) for part in parts]
 

@@ -37,7 +37,7 @@ class Slot:
         self.memory = mmap.mmap(self._file.fileno(), size)
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self.use = 0
-        self.readers = 0  # who may still have a view
+        self.readers: set[int] = set()  # who may still have a view
         self.regions = 0  # that the buffer may still hand out
         weakref.finalize(self, self._file.close)
 
@@ -70,7 +70,7 @@ class SlotPool:
         with self._lock:
             slot = self._open[region.slot]
             slot.regions -= 1
-            if slot.use and slot.readers > 0:
+            if slot.use and slot.readers:
                 self._lent.append(slot)
                 while len(self._lent) > _MAX_LENT or (_size(self._lent[:-1]) > self._budget // 4):
                     del self._open[self._lent.pop(0).name]
@@ -80,13 +80,13 @@ class SlotPool:
                 del self._open[slot.name]
                 self._shared = None if slot is self._shared else self._shared
 
-    def release(self, key: str, readers: int) -> None:
-        """Some readers have no view left of one use of a slot."""
+    def release(self, key: str, reader: int | None) -> None:
+        """A reader, or all of them, has no view left of one use of a slot."""
         name, _, use = key.rpartition("/")
         with self._lock:
             if (slot := self._open.get(name)) and slot.use == int(use):
-                slot.readers -= readers
-                if slot.readers <= 0 and slot in self._lent:
+                slot.readers -= slot.readers.copy() if reader is None else {reader}
+                if not slot.readers and slot in self._lent:
                     self._lent.remove(slot)
                     self._free.append(slot)
 
@@ -113,7 +113,7 @@ class SlotPool:
             while self._free and _size([slot, *self._open.values()]) > self._budget:
                 del self._open[self._free.pop(0).name]
         slot.use += 1
-        slot.readers = self._readers
+        slot.readers = set(range(self._readers))
         return slot
 
 

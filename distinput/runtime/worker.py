@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -102,8 +103,8 @@ class InputWorker(Restartable[Installed]):
 
     async def pull(self, request: Pull) -> Pulled:
         installed = await self._job(request.job)
-        for _, key, readers in request.released:
-            installed.pool.release(key, readers)
+        for _, key, reader in request.released:
+            installed.pool.release(key, reader)
         if (lane := (request.buffer, request.lane)) not in installed.lanes:
             make_dealer = partial(self._make_dealer, installed, request.buffer)
             installed.lanes[lane] = Lane(installed.job, self._number, installed.pool, make_dealer)
@@ -168,10 +169,8 @@ class InputWorker(Restartable[Installed]):
         return Dealer(plan, route, meter, pace, installed.count, max_rows or math.inf)
 
     def _note(self, buffer: int, file: str) -> None:
-        try:
-            self._link.get(self._link.buffer(buffer).note_file.remote(self._number, file))
-        except DistinputError:
-            pass  # The strategy is closing.
+        with suppress(DistinputError):  # The strategy is closing.
+            self._link.get([self._link.call("buffer", buffer, "note_file", self._number, file)])
 
 
 def _status(installed: Installed) -> WorkerStatus:
