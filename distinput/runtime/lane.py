@@ -19,8 +19,9 @@ from distinput.runtime.slots import SlotPool
 from distinput.runtime.waiting import Signal
 from distinput.sharding.dealer import Dealer, Dealing
 
-_LINGER_SECONDS = 0.02  # how long a chunk waits for others to share its message
-_FIRST_LINGER_SECONDS = 0.001
+# A chunk waits for others to share its messages, which cost some 10 ms of processor time in all. The
+# wait grows with the incarnation's age, so that the first steps come at once.
+_MAX_LINGER_SECONDS = 0.15
 _MAX_CHUNKS = 4096
 
 
@@ -44,6 +45,7 @@ class Lane:
         self._awaited: Callable[[], bool] | None = bool  # what the thread is waiting for, if anything
         self._full_since: float | None = None
         self._serial = 0
+        self._since = 0.0
         self._budget = 0
         self.meter = Meter()
         self.nbytes = 0
@@ -99,6 +101,7 @@ class Lane:
     def _restart(self, request: Pull) -> None:
         self._sent += self._ready
         self._ready, self._due, self._serial, self._full_since = [], NEVER, 0, None
+        self._since = monotonic()
         # With no order, the lane is not in this incarnation, or this worker has died and missed it.
         self._awaited = None if request.order else bool
         if request.order:
@@ -179,8 +182,8 @@ class Lane:
                 raise _Superseded
             self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
             self.nbytes += chunk.nbytes
-            linger = _LINGER_SECONDS if self._serial else _FIRST_LINGER_SECONDS
-            if sum(each.nbytes for each in self._ready) >= self._budget // 4:
+            linger = min(_MAX_LINGER_SECONDS, (monotonic() - self._since) / 2)
+            if chunk.stop == NEVER or chunk.error or sum(each.nbytes for each in self._ready) >= self._budget * 0.45:
                 linger = 0
             self._serial += 1
             if (due := monotonic() + linger) < self._due:
