@@ -196,8 +196,10 @@ class Feeder:
     def _trim(self) -> None:
         for turn, track in list(self.tracks.items()):
             slowest = min(map(self._cursor, self._readers(track)), default=(NEVER, 0))
-            passed = slowest[0] > turn or turn < self._news.oldest
-            track.trim(NEVER if passed else slowest[1] if slowest[0] == turn else 0, self._left_at(turn))
+            passed = slowest[0] > turn
+            # A turn that is only old waits for its readers' next fetch, which says which slots are free.
+            stop = self._news.stops.get(turn)
+            track.trim(NEVER if passed else slowest[1] if slowest[0] == turn else 0, stop.step if stop else NEVER)
             if passed and track is not self._agreeing and (track.ending or turn < self.order.turn):
                 del self.tracks[turn]
         self.changed.notify()

@@ -37,6 +37,7 @@ class Slot:
         self.memory = mmap.mmap(self._file.fileno(), size)
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self.use = 0
+        self.touched = 0  # bytes that have been written, and so take up memory
         self.readers: set[int] = set()  # who may still have a view
         self.regions = 0  # that the buffer may still hand out
         weakref.finalize(self, self._file.close)
@@ -61,6 +62,7 @@ class SlotPool:
         with self._lock:
             slot, offset = self._share(size) if size < _SMALL_BYTES else (self._own(size), 0)
             slot.regions += 1
+            slot.touched = max(slot.touched, offset + size)
             self._open[slot.name] = slot
             region = Region(self._worker, self._node, slot.path, slot.name, slot.use, offset, size)
         return region, memoryview(slot.memory)[offset : offset + size]
@@ -110,7 +112,7 @@ class SlotPool:
             self._free.remove(slot)
         else:
             slot = Slot(size + size // 4)  # Pages that are never written cost nothing.
-            while self._free and _size([slot, *self._open.values()]) > self._budget:
+            while self._free and size + _size(list(self._open.values())) > self._budget:
                 del self._open[self._free.pop(0).name]
         slot.use += 1
         slot.readers = set(range(self._readers))
@@ -118,7 +120,7 @@ class SlotPool:
 
 
 def _size(slots: list[Slot]) -> int:
-    return sum(len(slot.memory) for slot in slots)
+    return sum(slot.touched for slot in slots)
 
 
 def key_of(region: Region) -> str:
