@@ -1,58 +1,70 @@
-"""The has-value all-reduce: one round releases every step that all buffers have ready."""
+"""The has-value all-reduce: one round releases every step that all buffers have ready.
+
+A round sums one vector of fixed length. It says how far each buffer has got, holds each coming step's
+has-value flag, rows and count, and carries each buffer's notes to the others in a stretch of its own.
+If there are more steps or longer notes than that has room for, a second sum follows, sized to fit.
+"""
 
 import pickle
 
 import numpy as np
 
+from distinput.ragged import offsets_of
 from distinput.runtime.collective import Collective
 from distinput.runtime.messages import NEVER, Ending
 from distinput.runtime.track import Notes, Track
 
-_MAX_ROUND_STEPS = 65_536
+_FIRST_STEPS = 256
+_FIRST_WORDS = 1024  # for the notes of all buffers together
+_MAX_STEPS = 65_536
 _CLOSED = -1
 
 
 async def agree(collective: Collective, incarnation: int, track: Track | None, left_at: float) -> bool:
-    """Take part in one round; `track` is `None` if there is nothing to agree on.
+    """Take part in one round, with `None` if there is nothing to agree on.
 
-    The first sum tells everyone how far each buffer has got. The second adds up, for each step that
-    all have, the has-value flags, rows and counts, and carries each buffer's notes to the others.
-    Returns whether all were in the same incarnation.
+    Returns whether all buffers were in the same incarnation.
     """
-    notes = Notes(*map(list, track.unshared)) if track else Notes([], [])  # type: ignore[arg-type]
-    blob = pickle.dumps(notes) if any(notes) else b""
+    rank, size = collective.rank, collective.size
+    notes = Notes(list(track.unshared.snapshots), list(track.unshared.errors)) if track else Notes([], [])
+    blob = pickle.dumps(tuple(notes)) if any(notes) else b""
     words = np.frombuffer(blob + bytes(-len(blob) % 4), np.uint32)  # A float64 holds one exactly.
-    header = np.zeros((6, collective.size))
-    header[:2, collective.rank] = incarnation, track.turn if track else -1
+
+    async def add_up(header: np.ndarray, steps: int, room: np.ndarray) -> list[np.ndarray]:
+        """The summed header and totals, then each buffer's words."""
+        ledger = track.ledger(steps) if track else np.zeros((3, steps))
+        edges = offsets_of([header.size, ledger.size, *room])
+        vector = np.zeros(edges[-1])
+        vector[: edges[2]] = np.concatenate([header, ledger], axis=None)
+        if len(words) <= room[rank]:
+            vector[edges[2 + rank] :][: len(words)] = words
+        return np.split(await collective.sum(vector, incarnation), edges[1:-1])
+
+    header = np.zeros((6, size))
+    header[:2, rank] = incarnation, track.turn if track else -1
     if track:
-        header[2:, collective.rank] = track.frontier, track.last, left_at, len(words)
-    incarnations, turns, frontiers, lasts, stops, lengths = await collective.sum(header, incarnation)
+        header[2:, rank] = track.frontier, track.last, left_at, len(words)
+    header, totals, *shared = await add_up(header, _FIRST_STEPS, np.full(size, _FIRST_WORDS // size))
+    incarnations, turns, frontiers, lasts, stops, lengths = header.reshape(6, size)
     if (incarnations != incarnation).any():
         return False
     if track is None or (turns != track.turn).any():
         return True
 
     end = max(lasts.max(), track.released) if frontiers.min() == NEVER else NEVER
-    stop = int(max(track.released, min(frontiers.min(), end, track.released + _MAX_ROUND_STEPS)))
-    ledger = track.ledger(stop)
-    edges = ledger.size + np.concatenate([[0], lengths.cumsum()]).astype(int)
-    vector = np.zeros(edges[-1])
-    vector[: ledger.size] = ledger.reshape(-1)
-    vector[edges[collective.rank] : edges[collective.rank + 1]] = words
-    if len(vector):
-        vector = await collective.sum(vector, incarnation)
-
-    for mine, sent in zip(track.unshared, notes, strict=True):
-        del mine[: len(sent)]
+    steps = int(np.clip(min(frontiers.min(), end) - track.released, 0, _MAX_STEPS))
+    if steps > _FIRST_STEPS or lengths.max() > _FIRST_WORDS // size:
+        _, totals, *shared = await add_up(np.zeros(0), steps, lengths.astype(int))
+    del track.unshared.snapshots[: len(notes.snapshots)], track.unshared.errors[: len(notes.errors)]
     for member in np.flatnonzero(lengths).tolist():
-        theirs = pickle.loads(vector[edges[member] : edges[member + 1]].astype(np.uint32).tobytes())
-        track.shared.snapshots.extend(theirs.snapshots)
-        track.shared.errors.extend(theirs.errors)
-    track.release(vector[: ledger.size].reshape(ledger.shape))
-    if errors := [each for each in track.shared.errors if each[0] <= stop]:
-        track.ending = Ending(stop, min(errors, key=lambda each: each[:2])[2])
-    elif stop == end or stop >= stops.min():
-        track.ending = Ending(stop, left=stop != end)
+        snapshots, errors = pickle.loads(shared[member].astype(np.uint32).tobytes())
+        track.shared.snapshots.extend(snapshots)
+        track.shared.errors.extend(errors)
+    track.release(totals.reshape(3, -1)[:, :steps].copy())
+    if errors := [each for each in track.shared.errors if each[0] <= track.released]:
+        track.ending = Ending(track.released, min(errors, key=lambda each: each[:2])[2])
+    elif track.released == end or track.released >= stops.min():
+        track.ending = Ending(track.released, left=track.released != end)
     return True
 
 

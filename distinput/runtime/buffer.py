@@ -122,7 +122,10 @@ class DeviceBuffer(Restartable[Installed]):
         """Returns where another reader left the turn, if one did."""
         installed = await self._job(job)
         installed.feeder.record(reader, timing)
-        await self._update(job, lambda schedule: schedule.leave(reader, exit), durable=False)
+        if reader is None and exit.position is None:
+            installed.schedule.leave(reader, exit)  # The driver knows that itself.
+        else:
+            await self._update(job, lambda schedule: schedule.leave(reader, exit), durable=False)
         return installed.schedule.stops.get(exit.turn)
 
     async def set_start(self, job: str, reader: Reader | None, start: Position) -> None:

@@ -199,7 +199,9 @@ class Feeder:
             passed = slowest[0] > turn
             # A turn that is only old waits for its readers' next fetch, which says which slots are free.
             stop = self._news.stops.get(turn)
-            track.trim(NEVER if passed else slowest[1] if slowest[0] == turn else 0, stop.step if stop else NEVER)
+            track.trim(
+                NEVER if passed else slowest[1] if slowest[0] == turn else 0, stop.step if stop else NEVER
+            )
             if passed and track is not self._agreeing and (track.ending or turn < self.order.turn):
                 del self.tracks[turn]
         self.changed.notify()
@@ -264,8 +266,7 @@ class Feeder:
     def _has_news(self, request: Pull, order: Order, held: int, full: bool) -> bool:
         if self.order is not order or self._terms() != (request.begun, request.stops):
             return True
-        now = self._held(request.lane)
-        return now < held and (full or not now)
+        return full and self._held(request.lane) < held
 
     def _held(self, lane: int) -> int:
         return sum(len(track.chunks.get(lane, ())) for track in self.tracks.values())

@@ -34,6 +34,7 @@ from distinput.runtime.parts import Loader, Parked, pad
 from distinput.spec import zeros_of
 
 _NO_SNAPSHOT = "[null,0]"
+_CATCH_UP_SECONDS = 0.003
 
 # Makes the items to yield, from each replica's values, each replica's real rows, and the counts.
 Build = Callable[[list[list[Nest]], np.ndarray, list[Any]], list[Any]]
@@ -69,7 +70,9 @@ class Fetcher:
         timing: Callable[[], Timing],
     ):
         self.segments: SimpleQueue[Segment | BaseException | None] = SimpleQueue()
-        self.consumed = start.step
+        self.consumed = self.acknowledged = start.step
+        self.caught_up = threading.Event()  # set while the consumer waits
+        self.caught_up.set()
         self._handout = handout
         self._link = handout.link
         self._reader = reader
@@ -115,7 +118,10 @@ class Fetcher:
         try:
             while not self._stopped():
                 if more and self.segments.empty():
+                    # A quick consumer is done with its segment in a moment, and then one message says both.
+                    self.caught_up.wait(_CATCH_UP_SECONDS)
                     if segment := self._fetch():
+                        self.caught_up.clear()
                         self.segments.put(segment)
                         more = segment.ending is None
                     del segment
@@ -135,6 +141,7 @@ class Fetcher:
 
     def _request(self, step: int | None) -> list[Call]:
         calls, timing = list[Call](), self._timing()
+        self.acknowledged = self.consumed
         for group, workers in self._workers.items():
             released = self._loader.released(workers)
             request = Fetch(
@@ -142,7 +149,7 @@ class Fetcher:
                 self._reader,
                 self._turn,
                 identity(self._start),
-                self.consumed,
+                self.acknowledged,
                 step,
                 self._incarnation,
                 released,

@@ -151,7 +151,13 @@ class Lane:
                 with dealer.meter.stage("delivery"):
                     parts = self._pack(dealing)
                 error = dealing.failure and dealing.failure.error(self._worker)
-                size = self._offer(Chunk((incarnation, 0), turn, step, dealing.stop, dealing.snapshot, parts))
+                size = sum(part.region.size for part in parts)
+                end = max((int(each.steps[-1]) + 1 for each in dealing.values), default=step)
+                self._offer(
+                    Chunk(
+                        (incarnation, 0), turn, step, dealing.stop, dealing.snapshot, parts, None, size, end
+                    )
+                )
                 step = int(dealing.stop)
                 self._wait(incarnation, has_room, for_room=True)
                 if stopped():
@@ -175,7 +181,7 @@ class Lane:
             for each in dealing.values
         )
 
-    def _offer(self, chunk: Chunk) -> int:
+    def _offer(self, chunk: Chunk) -> None:
         with self._lock:
             if chunk.id[0] != self._pull.incarnation:
                 self._retire(chunk)
@@ -183,13 +189,16 @@ class Lane:
             self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
             self.nbytes += chunk.nbytes
             linger = min(_MAX_LINGER_SECONDS, (monotonic() - self._since) / 2)
-            if chunk.stop == NEVER or chunk.error or sum(each.nbytes for each in self._ready) >= self._budget * 0.45:
+            if (
+                chunk.stop == NEVER
+                or chunk.error
+                or sum(each.nbytes for each in self._ready) >= self._budget * 0.45
+            ):
                 linger = 0
             self._serial += 1
             if (due := monotonic() + linger) < self._due:
                 self._due = due
                 self._loop.call_soon_threadsafe(self._produced.notify)
-        return chunk.nbytes
 
     def _wait(self, incarnation: int, condition: Callable[[], bool], for_room: bool = False) -> None:
         with self._lock:

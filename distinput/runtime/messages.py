@@ -100,10 +100,8 @@ class Chunk(NamedTuple):
     snapshot: str | None
     parts: tuple[Part, ...]
     error: DistinputError | None = None  # at `stop`
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.region.size for part in self.parts)
+    nbytes: int = 0
+    end: int = 0  # one past its last step that has a value, or else `start`
 
 
 class Pull(NamedTuple):

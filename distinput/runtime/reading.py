@@ -116,11 +116,14 @@ class Reading:
     def _next_segment(self, start: float) -> bool:
         fetcher, timeout = self.fetcher, self.handout.link.timeout
         fetcher.consumed = self._segment.steps[-1]
+        if fetcher.segments.empty():
+            fetcher.caught_up.set()
         try:
             try:
                 segment = fetcher.segments.get(timeout=_PATIENCE_SECONDS)
             except Empty:
-                if self._segment.nbytes * 8 >= self.handout.job.buffer_bytes:
+                heavy = self._segment.nbytes * 8 >= self.handout.job.buffer_bytes
+                if heavy and fetcher.acknowledged < fetcher.consumed:
                     fetcher.acknowledge()
                 segment = fetcher.segments.get(timeout=max(0, start + timeout - perf_counter()))
         except Empty:

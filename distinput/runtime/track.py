@@ -54,17 +54,17 @@ class Track:
 
     def add(self, lane: int, chunk: Chunk) -> None:
         self.frontiers[lane] = chunk.stop
-        if chunk.parts:
+        if chunk.snapshot:  # Even with no parts: holding it is what keeps its lane from running on.
             self.chunks[lane].append(chunk)
-            self.last = max(self.last, *(int(part.ledger[0, -1]) + 1 for part in chunk.parts))
+            self.last = max(self.last, chunk.end)
         if chunk.error:
             self.unshared.errors.append((chunk.start, lane, chunk.error))
         if chunk.snapshot and (lane == 0 or not self.layout.method.one_sequence):
             self.unshared.snapshots.append((chunk.start, lane, chunk.snapshot))
 
-    def ledger(self, stop: int) -> np.ndarray:
-        """This buffer's part of the totals for the steps from `released` to `stop`."""
-        totals = np.zeros((3, stop - self.released))
+    def ledger(self, count: int) -> np.ndarray:
+        """This buffer's part of the totals for the next `count` steps."""
+        totals, stop = np.zeros((3, count)), self.released + count
         ledgers = [part.ledger for chunk in self._overlapping(self.released, stop) for part in chunk.parts]
         if ledgers:
             steps, rows, counts = np.concatenate(ledgers, axis=1)
@@ -110,7 +110,7 @@ class Track:
         """Forget the steps that every reader has consumed, and those that none may read."""
         self.first = max(self.first, int(min(consumed, self.released)))
         for chunks in self.chunks.values():
-            while chunks and max(part.ledger[0, -1] for part in chunks[0].parts) < self.first:
+            while chunks and chunks[0].end <= self.first:
                 chunks.popleft()
             while (
                 chunks and self.ending and chunks[-1].start >= max(self.first, min(left_at, self.ending.step))
