@@ -19,7 +19,7 @@ class DeviceBatches:
         self._transfer = transfer
         self._prefetch = check_int("prefetch", prefetch, minimum=0)
         # The user's own iterator is never closed, and what was read ahead of it serves the next loop.
-        self._borrowed = isinstance(source, Iterator)
+        self._borrowed = isinstance(source, Iterator) and not getattr(source, "restarts", False)
         self._reader: ReadAhead | None = None
         self._end_iterator: weakref.finalize | None = None
 

@@ -46,7 +46,14 @@ def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
         if _PLACING_OPTIONS & options.keys()
         else beside
     )
-    return {"num_cpus": 0, "scheduling_strategy": placed, "max_concurrency": _MAX_CONCURRENT_CALLS, **options}
+    # Ray puts an actor that asks for nothing at all on a random node, so it asks for a byte of memory.
+    return {
+        "num_cpus": 0,
+        "memory": 1,
+        "scheduling_strategy": placed,
+        "max_concurrency": _MAX_CONCURRENT_CALLS,
+        **options,
+    }
 
 
 def unscheduled(names: Sequence[str], options: dict[str, Any]) -> str:

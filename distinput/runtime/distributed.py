@@ -182,6 +182,10 @@ class ReplicaStream(Readable):
 
 
 class StreamSteps:
+    """Each `iter()` is the next epoch. `next()` works too, as it would on a generator."""
+
+    restarts = True  # tells `to_torch` and `to_jax` that this is no one-shot iterator
+
     def __init__(self, stream: ReplicaStream):
         self._stream = stream
         self.state_dict = stream.state_dict
@@ -190,11 +194,13 @@ class StreamSteps:
         self._iterator: DistributedIterator | None = None
 
     def __iter__(self) -> DistributedIterator:
-        return DistributedIterator(self._stream, partial(_replica_steps, self._stream._handout.pad_to))
+        begun, self._iterator = self._iterator, None
+        return begun or DistributedIterator(
+            self._stream, partial(_replica_steps, self._stream._handout.pad_to)
+        )
 
     def __next__(self) -> ReplicaStep:
-        """So that `next(stream.steps())` works as it would on a generator."""
-        self._iterator = self._iterator or iter(self)
+        self._iterator = iter(self)
         return next(self._iterator)
 
 
@@ -204,6 +210,7 @@ class DistributedDataset(Readable):
     def __init__(self, handout: Handout, reader: None = None, owner: Owner | None = None):
         super().__init__(handout, None)
         self._owner = owner
+        self._run_seconds = owner.replicas.seconds if owner else []  # before this dataset
 
     def __iter__(self) -> DistributedIterator:
         step_type: Callable[..., PerReplica] = PerReplica
@@ -232,7 +239,8 @@ class DistributedDataset(Readable):
         if self._owner is None:
             return stats.collect(self._handout, {}, [])
         restarts = {str(member): member.restarts for member in self._owner.crew.members if member.restarts}
-        return stats.collect(self._handout, restarts, self._owner.replicas.seconds)
+        run_seconds = np.subtract(self._owner.replicas.seconds, self._run_seconds).tolist()
+        return stats.collect(self._handout, restarts, run_seconds)
 
     def close(self) -> None:
         """Stop reading, and free what the workers hold. Values that were yielded stay valid."""

@@ -131,6 +131,6 @@ class Replicas:
                 cause = error.cause
                 if not isinstance(cause, Exception) or isinstance(cause, RayError):
                     raise
-                cause.add_note(f"Raised on replica {refs.index(ref)}:\n{error.traceback_str}")
+                cause.add_note(f"Raised on replica {refs.index(ref)}:\n{error}")
                 raise cause from None
         return [results[ref] for ref in refs]

@@ -1,0 +1,166 @@
+"""Memory stays within the budget, values stay as they were, and nothing is left behind."""
+
+import gc
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+from support import Tally, actor_processes, eventually, pid_of, read_together, settled, shared_bytes
+
+import distinput as di
+
+Dataset = di.Dataset
+MB = 1 << 20
+BUDGET = 16 * MB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
+
+
+@pytest.fixture(scope="module")
+def strategy(ray_session):
+    with di.Strategy(2, 2, buffer_bytes=BUDGET, timeout=60) as strategy:
+        yield strategy
+
+
+def megabyte(x):
+    return np.full(MB // 8, x)
+
+
+def pids(strategy, *roles):
+    return [pid_of(strategy, role, number) for role in roles for number in range(2)]
+
+
+def test_a_paused_replica_holds_everyone_to_the_budget(strategy, tmp_path):
+    tally = Tally(tmp_path / "calls", megabyte)
+    with strategy.distribute_dataset(Dataset.range(10**9).map(tally).batch(2)) as dist:
+        paused, busy, taken = iter(dist.replica(0)), iter(dist.replica(1)), []
+        reader = threading.Thread(target=lambda: taken.extend(value[0, 0] for value in busy))
+        reader.start()
+        assert [value[0, 0] for value in islice(paused, 50)] == list(range(0, 100, 2))
+        made = settled(lambda: len(tally.calls))
+        assert made - 50 - len(taken) <= 2 * BUDGET // MB
+        for pid in pids(strategy, "worker"):
+            assert shared_bytes([pid]) <= BUDGET + 2 * MB  # The loop still holds a step.
+        assert shared_bytes(pids(strategy, "buffer")) == 0
+        assert next(paused)[0, 0] == 100
+        busy.close()
+        reader.join()
+    eventually(lambda: shared_bytes(pids(strategy, "worker")) == 0)
+
+
+def test_steps_larger_than_the_budget_still_flow(strategy):
+    with strategy.distribute_dataset(Dataset.range(200).map(megabyte).batch(40)) as dist:
+        assert [step.values[1][0, 0] for step in dist] == [20, 60, 100, 140, 180]
+
+
+def test_held_values_never_change(strategy):
+    dataset = Dataset.range(600).map(lambda x: np.full(20_000, x)).shuffle().batch(2)
+    with strategy.distribute_dataset(dataset) as dist:
+        held = list(dist)
+        views = [step.values[0][0, 5:7] for step in dist]
+        firsts = [view[0] for view in views]
+        for step in dist:
+            step.values[0][:] = -1
+    values = np.concatenate([value for step in held for value in step.values])
+    assert sorted(values[:, 0]) == list(range(600))
+    assert (values == values[:, :1]).all()
+    assert [view[0] for view in views] == firsts
+
+
+def test_one_reader_cannot_change_what_another_gets(strategy):
+    def spoil(stream):
+        firsts = []
+        for value in stream:
+            firsts.append(value[0, 0])
+            value[:] = -1
+        return firsts
+
+    with strategy.distribute_dataset(Dataset.range(200).map(megabyte).batch(2), readers=2) as dist:
+        got = read_together([dist.replica(replica, reader) for replica in (0, 1) for reader in (0, 1)], spoil)
+    assert got == [list(range(replica, 200, 2)) for replica in (0, 0, 1, 1)]
+
+
+def test_memory_is_flat_over_many_epochs(strategy):
+    processes = [psutil.Process(pid) for pid in pids(strategy, "worker", "buffer")] + [psutil.Process()]
+
+    def use():
+        own = [process.memory_info().rss - process.memory_info().shared for process in processes]
+        return np.array([own, [process.num_fds() for process in processes]])
+
+    with strategy.distribute_dataset(Dataset.range(6).map(megabyte).shuffle().batch(2)) as dist:
+        before = None
+        for epoch in range(220):
+            before = use() if epoch == 20 else before
+            assert sum(step.count for step in islice(dist, 2 if epoch % 5 else None)) == (
+                4 if epoch % 5 else 6
+            )
+        memory, descriptors = use() - before
+        assert shared_bytes(pids(strategy, "worker")) <= 2 * BUDGET
+    assert memory.max() < 16 * MB
+    assert descriptors.max() < 64
+
+
+def test_leaving_in_any_way_leaves_nothing(ray_session):
+    def own_threads():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("distinput")}
+
+    actors, threads, held = actor_processes(), own_threads(), shared_bytes([psutil.Process().pid])
+    with pytest.raises(ZeroDivisionError), di.Strategy(2, 1) as strategy:
+        dist = strategy.distribute_dataset(Dataset.range(9).repeat().map(megabyte).batch(2))
+        supervised = own_threads()
+        for _ in dist:
+            break
+        eventually(lambda: own_threads() <= supervised)
+        kept = iter(dist)
+        strategy.run(lambda value: 1 // 0, args=(next(kept),))
+    assert own_threads() <= threads
+    eventually(lambda: actor_processes() <= actors)
+    with pytest.raises(di.DistinputError, match="closed"):
+        iter(dist)
+    with pytest.raises(di.DistinputError, match="closed"):
+        next(kept)
+    del _
+    gc.collect()
+    assert shared_bytes([psutil.Process().pid]) <= held
+
+
+DRIVER = """
+    import numpy as np, distinput as di
+    with di.Strategy(2, 2) as strategy:
+        dist = strategy.distribute_dataset(di.Dataset.range(9).repeat().map(lambda x: np.zeros(99_999)).batch(2))
+        strategy.run(int)
+        for number, step in enumerate(dist):
+            if number == 50:
+                print("training", flush=True)
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_an_ended_driver_leaves_no_process(how):
+    command = [
+        sys.executable,
+        "-c",
+        "import signal; signal.signal(2, signal.default_int_handler)\n" + textwrap.dedent(DRIVER),
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
+        assert driver.stdout.readline() == "training\n"
+        family = psutil.Process(driver.pid).children(recursive=True)
+        driver.send_signal(how)
+        output, errors = driver.communicate(timeout=60)
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    assert len(family) > 6
+    eventually(lambda: not any(map(alive, family)))
+    assert output == ""
+    assert errors.endswith("KeyboardInterrupt\n") if how == signal.SIGINT else errors == ""

@@ -1,0 +1,234 @@
+"""Deaths and stalls, with real kills."""
+
+import logging
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+from support import actor_processes, eventually, frozen, kill, numbers, read_together, rows, write_numbers
+
+import distinput as di
+
+Dataset = di.Dataset
+
+# The full run is DISTINPUT_CHAOS_KILLS=200.
+CHAOS_KILLS = int(os.environ.get("DISTINPUT_CHAOS_KILLS", "12"))
+
+
+def noisy(x, rng):
+    return {"id": x, "noise": rng.random(3000)}
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """Large enough that a 1 MB budget holds a small part of an epoch."""
+    lines = numbers(write_numbers(tmp_path, [400, 0, 150, 60]))
+    return lines.filter(lambda x: x % 7).shuffle(50, seed=1).random_map(noisy, seed=2).batch(10)
+
+
+def test_each_death_changes_nothing_and_logs_one_line(ray_session, dataset, caplog):
+    with di.Strategy(4, 2, buffer_bytes=1 << 20, timeout=60) as strategy:
+        dist = strategy.distribute_dataset(dataset)
+        expected = list(map(frozen, dist))
+        dist.set_epoch(0)
+        victims = {3: ("worker", 1), 15: ("buffer", 1), 30: ("buffer", 0), len(expected) - 1: ("buffer", 0)}
+        steps = []
+        with caplog.at_level(logging.WARNING, "distinput"):
+            for number, step in enumerate(dist):
+                steps.append(step)
+                if number in victims:
+                    kill(strategy, *victims[number])
+            assert dist.epoch == 1
+        assert list(map(frozen, steps)) == expected
+        assert [record.getMessage()[:8] for record in caplog.records] == [
+            "worker 1",
+            "buffer 1",
+            "buffer 0",
+            "buffer 0",
+        ]
+        assert dist.stats()["restarts"] == {"worker 1": 1, "buffer 0": 2, "buffer 1": 1}
+
+
+class Chaos(threading.Thread):
+    """Kills the workers and buffers that were started after it was made."""
+
+    def __init__(self, seed):
+        super().__init__(daemon=True)
+        self.kills = 0
+        self._spared = actor_processes()
+        self._random = random.Random(seed)
+
+    @property
+    def done(self):
+        return self.kills >= CHAOS_KILLS
+
+    def strike(self):
+        victims = [p for p in actor_processes() - self._spared if "Replica" not in _name(p)]
+        if victims and not self.done:
+            with suppress(psutil.NoSuchProcess):
+                self._random.choice(sorted(victims, key=lambda process: process.pid)).kill()
+                self.kills += 1
+
+    def run(self):
+        while not self.kills:  # The first lands during start-up.
+            self.strike()
+            time.sleep(0.01)
+        while not self.done:
+            time.sleep(self._random.choice([0.02, 0.5, 1.5, 3]) * self._random.uniform(0.5, 1.5))
+            self.strike()
+
+
+def _name(process):
+    with suppress(psutil.Error):
+        return process.name()
+    return ""
+
+
+@pytest.mark.timeout(120 + 10 * CHAOS_KILLS)
+def test_chaos(strategies, dataset):
+    """Readers spend most of their time waiting on all-reduces, so that is where most kills land."""
+    epochs = []
+    with strategies(4, 2).distribute_dataset(dataset) as unbroken:
+        chaos, chance = Chaos(seed=0), random.Random(1)
+        chaos.start()
+        with di.Strategy(4, 2, buffer_bytes=1 << 20, timeout=120, max_restarts=-1) as strategy:
+            dist = strategy.distribute_dataset(dataset)
+            while not chaos.done or len(epochs) < 4:
+                limit = chance.choice([None, None, 20])
+                if len(epochs) % 2:
+                    streams = [dist.replica(replica) for replica in range(4)]
+                    got = read_together(streams, lambda s, limit=limit: list(islice(s.steps(), limit)))
+                    steps = [
+                        di.PerReplica([s.value for s in step], step[0].count)
+                        for step in zip(*got, strict=True)
+                    ]
+                else:
+                    steps = list(islice(dist, limit))
+                if chance.random() < 0.15:
+                    chaos.strike()  # at the end of an epoch
+                assert list(map(frozen, steps)) == list(map(frozen, islice(unbroken, limit)))
+                epochs.append(len(steps))
+    chaos.join()
+    assert chaos.kills >= CHAOS_KILLS
+    assert min(epochs) >= 20
+
+
+def die_at_520(x):
+    if x == 520:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return x
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_used_up_restarts_say_what_was_being_read(ray_session, tmp_path, max_restarts):
+    dataset = numbers(write_numbers(tmp_path, [100] * 6)).map(die_at_520).batch(10)
+    with di.Strategy(2, 2, max_restarts=max_restarts) as strategy:
+        dist = strategy.distribute_dataset(dataset)
+        with pytest.raises(di.WorkerError, match=r"worker 1 died.*part-05\.txt"):
+            list(dist)
+        assert dist.state_dict()["version"] == 1
+
+
+def test_a_dead_replica_is_a_worker_error(ray_session):
+    def train():
+        context = di.get_replica_context()
+        if context.replica_id == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        context.all_reduce("sum", 1)
+
+    with di.Strategy(2, 1) as strategy, pytest.raises(di.WorkerError, match="replica 1"):
+        strategy.run(train)
+
+
+def test_resources_that_cannot_be_had_are_named(ray_session):
+    before = actor_processes()
+    for options in ("worker_options", "replica_options"):
+        with pytest.raises(di.StallError, match=rf"{options.split('_')[0]} 0.*unicorn"):
+            di.Strategy(timeout=1, **{options: {"resources": {"unicorn": 1}}})
+    eventually(lambda: actor_processes() <= before)
+
+
+@pytest.fixture(scope="module")
+def impatient(ray_session):
+    with di.Strategy(2, 2, buffer_bytes=1 << 20) as strategy:
+        strategy.run(int)
+        link = strategy._crew.link
+        link.timeout = 1.0  # Start-up, which has the same deadline, would often miss it.
+        link.get(
+            [
+                link.call("replica", n, "__ray_call__", lambda r: setattr(r._link, "timeout", 1.0))
+                for n in (0, 1)
+            ]
+        )
+        yield strategy
+
+
+def retried(iterator):
+    while True:
+        try:
+            yield next(iterator)
+        except di.StallError:
+            continue
+        except StopIteration:
+            return
+
+
+def test_a_stuck_function_is_named_and_nothing_is_lost(impatient, tmp_path):
+    def wait_for_gate(x):
+        while x == 60 and not (tmp_path / "gate").exists():
+            time.sleep(0.01)
+        return x
+
+    with impatient.distribute_dataset(
+        numbers(write_numbers(tmp_path, [40, 44])).map(wait_for_gate).batch(4)
+    ) as dist:
+        iterator, steps = iter(dist), []
+        with pytest.raises(di.StallError, match=r"worker 1 is in map\(wait_for_gate\), reading .*part-01"):
+            steps.extend(iterator)
+        (tmp_path / "gate").touch()
+        assert sorted(rows([*steps, *retried(iterator)])) == list(range(84))
+
+
+def test_a_replica_that_stopped_reading_is_named(impatient):
+    dataset = Dataset.range(400).map(lambda x: np.full(10_000, x)).batch(2)
+    with impatient.distribute_dataset(dataset) as dist:
+        eager, idle, seen = iter(dist.replica(0)), iter(dist.replica(1)), []
+        with pytest.raises(di.StallError, match="replica 1 has stopped reading"):
+            seen.extend(value[0, 0] for value in eager)
+        time.sleep(1.5)  # An idle consumer, and a producer with full buffers, never time out.
+        others = threading.Thread(target=lambda: seen.extend([value[0, 0] for value in retried(idle)]))
+        others.start()
+        seen.extend([value[0, 0] for value in retried(eager)])
+        others.join()
+    assert sorted(seen) == list(range(400))
+
+
+def test_all_reduce_names_who_is_late_and_can_be_retried(impatient):
+    def late_sum():
+        context, stalls = di.get_replica_context(), []
+        time.sleep(2.5 * context.replica_id)
+        while True:
+            try:
+                return context.all_reduce("sum", 10 + context.replica_id), stalls
+            except di.StallError as error:
+                stalls.append(str(error))
+
+    (total, stalls), (other, _) = impatient.run(late_sum).values
+    assert total == other == 21
+    assert "replica 1" in stalls[0]
+
+
+def test_a_function_that_never_builds_its_dataset_is_named(impatient):
+    def build_slowly(context):
+        time.sleep(5 * context.input_pipeline_id)
+        return Dataset.range(3)
+
+    with pytest.raises(di.StallError, match="worker 1, in build_slowly"):
+        impatient.distribute_datasets_from_function(build_slowly)

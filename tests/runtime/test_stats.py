@@ -1,0 +1,84 @@
+import json
+import time
+
+import pytest
+from support import numbers, write_numbers
+
+import distinput as di
+
+Dataset = di.Dataset
+
+
+def sleeper(name, seconds):
+    def fn(x):
+        if seconds:
+            time.sleep(seconds)
+        return x
+
+    fn.__name__ = name
+    return fn
+
+
+@pytest.mark.parametrize("slow", ["parse", "augment", "encode"])
+def test_the_slow_map_is_blamed(strategies, slow):
+    dataset = Dataset.range(160)
+    for name in ("parse", "augment", "encode"):
+        dataset = dataset.map(sleeper(name, 0.005 * (name == slow)))
+    with strategies(4, 2).distribute_dataset(dataset.batch(8)) as dist:
+        assert dist.stats()["summary"] == "Nothing has been read yet."
+        list(dist)
+        stats = dist.stats()
+    assert stats["bottleneck"] == f"map({slow})"
+    assert str(stats).splitlines()[0].startswith("The trainer is waiting for input")
+    assert slow in str(stats).splitlines()[0]
+    assert json.loads(json.dumps(stats))["readers"]["the driver"]["steps"] == 20
+
+
+@pytest.mark.parametrize("how", ["streams", "all_reduce", "steps"])
+def test_the_slow_replica_is_blamed(strategies, how):
+    def work(batch):
+        context = di.get_replica_context()
+        time.sleep(0.05 * (context.replica_id == 2))
+        if how == "all_reduce":
+            context.all_reduce("sum", 1)
+
+    strategy = strategies(4, 2)
+    with strategy.distribute_dataset(Dataset.range(160).batch(8)) as dist:
+        if how == "steps":
+            for step in dist:
+                strategy.run(work, args=(step,))
+        else:
+            strategy.run(lambda stream: [work(batch) for batch in stream], args=(dist,))
+        assert "replica 2" in str(dist.stats()).splitlines()[0]
+
+
+def test_a_slow_trainer_is_not_waiting_and_skips_are_counted(strategies, tmp_path):
+    dataset = (
+        numbers(write_numbers(tmp_path, [40, 40])).map(lambda x: 1 // int(x % 20)).ignore_errors().batch(8)
+    )
+    with strategies(4, 2).distribute_dataset(dataset) as dist:
+        for _ in dist:
+            time.sleep(0.3)
+        stats = dist.stats()
+    assert stats["skipped_records"] == 4
+    assert stats["summary"].startswith("The trainer is not waiting")
+    assert set(stats["buffer_fill"]) == {"worker 0", "worker 1"}
+
+
+def test_figures_go_to_ray_metrics(strategies):
+    def spy(actor):
+        from ray.util.metrics import Gauge
+
+        actor.recorded, record = set(), Gauge.set
+        Gauge.set = lambda gauge, *rest: (actor.recorded.add(gauge.info["name"]), record(gauge, *rest))
+
+    strategy = strategies(4, 2)
+    link = strategy._crew.link
+    link.get([link.call(role, 0, "__ray_call__", spy) for role in ("worker", "buffer")])
+    with strategy.distribute_dataset(Dataset.range(80).batch(8)) as dist:
+        list(dist)
+    recorded = link.get(
+        [link.call(role, 0, "__ray_call__", lambda a: a.recorded) for role in ("worker", "buffer")]
+    )
+    assert recorded[0] == {"distinput_stage_seconds", "distinput_buffered_bytes", "distinput_skipped_records"}
+    assert recorded[1] == {"distinput_steps", "distinput_read_seconds", "distinput_wait_seconds"}
