@@ -1,0 +1,284 @@
+"""The sweep's cases: a pipeline, and a hand-written loop that gives the same values."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.json
+import pyarrow.parquet
+from numpy.lib.stride_tricks import sliding_window_view
+
+from benchmarks import loops
+from benchmarks.digest import checksum, digest
+from benchmarks.inputs import Inputs
+from benchmarks.loops import BATCH, groups, shuffled, slices, stacked
+from benchmarks.timing import Consumer
+from benchmarks.workloads import chunks, column_chunks, example_features, pad, tokenize
+from distinput import Dataset
+
+# Rows in the large input: for work on whole arrays, on each row, and for slow work on each row.
+MANY, SOME, FEW = 262_144, 65_536, 16_384
+
+
+class Case(NamedTuple):
+    rows: int
+    pipeline: Callable[[Inputs], Dataset]
+    by_hand: Callable[[Inputs], Iterable[Any]]
+    digest: Consumer = digest
+
+
+def vectors(x: Inputs) -> Dataset:
+    return Dataset.from_tensor_slices(x.vectors)
+
+
+def tokens(x: Inputs) -> Dataset:
+    return Dataset.from_sequence(x.tokens)
+
+
+def count_to(stop: int) -> Iterator[int]:
+    yield from range(stop)
+
+
+def double(value: Any) -> Any:
+    return value * 2
+
+
+def is_even(number: Any) -> Any:
+    return number % 2 == 0
+
+
+def flip(row: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return row[::-1] if rng.random() < 0.5 else row
+
+
+def refuse_two(number: int) -> int:
+    if number == 2:
+        raise ValueError("A bad record.")
+    return number
+
+
+def run_of_256(start: int) -> Dataset:
+    return Dataset.range(start, start + 256)
+
+
+def runs_of_256(x: Inputs) -> list[np.ndarray]:
+    return [np.arange(start, start + 256) for start in range(0, x.rows, 256)]
+
+
+CASES = {
+    # Shapes of data
+    "MNIST, shuffled 32-row batches": Case(
+        60_000,
+        lambda x: Dataset.from_tensor_slices(x.mnist).shuffle().batch(32),
+        lambda x: loops.shuffled_columns(x.mnist, 32),
+    ),
+    "5 MB rows, shuffled": Case(
+        32,
+        lambda x: Dataset.from_tensor_slices(x.huge_rows).shuffle().batch(4),
+        lambda x: shuffled(x.huge_rows, 4),
+    ),
+    "200 columns, shuffled": Case(
+        FEW,
+        lambda x: Dataset.from_tensor_slices(x.wide).shuffle().batch(256),
+        lambda x: loops.shuffled_columns(x.wide, 256),
+    ),
+    "strings, shuffled": Case(
+        SOME,
+        lambda x: Dataset.from_tensor_slices(x.strings).shuffle().batch(BATCH),
+        lambda x: shuffled(x.strings),
+    ),
+    "tiny files": Case(
+        10_000, lambda x: Dataset.from_text(x.tiny_files).batch(BATCH), lambda x: loops.lines(x.tiny_files)
+    ),
+    "three-step epochs": Case(
+        3072,
+        lambda x: vectors(x).shuffle().batch(-(-x.rows // 3)),
+        lambda x: shuffled(x.vectors, -(-x.rows // 3)),
+    ),
+    # Sources
+    "range": Case(MANY, lambda x: Dataset.range(x.rows).batch(BATCH), lambda x: slices(np.arange(x.rows))),
+    "from_tensors": Case(
+        SOME,
+        lambda x: Dataset.from_tensors(x.vectors[0]).repeat(x.rows).batch(BATCH),
+        lambda x: slices(np.tile(x.vectors[0], (x.rows, 1))),
+    ),
+    "from_tensor_slices": Case(MANY, lambda x: vectors(x).batch(BATCH), lambda x: slices(x.vectors)),
+    "from_npy": Case(
+        MANY,
+        lambda x: Dataset.from_npy(x.npy).batch(BATCH),
+        lambda x: map(np.array, slices(np.load(x.npy, mmap_mode="r"))),
+    ),
+    "from_sequence": Case(
+        SOME,
+        lambda x: Dataset.from_sequence(x.vectors).batch(BATCH),
+        lambda x: stacked(x.vectors[row] for row in range(x.rows)),
+    ),
+    "from_generator": Case(
+        SOME,
+        lambda x: Dataset.from_generator(partial(count_to, x.rows)).batch(BATCH),
+        lambda x: stacked(count_to(x.rows)),
+    ),
+    "list_files": Case(
+        10_000,
+        lambda x: Dataset.list_files(x.tiny_files).batch(BATCH),
+        lambda x: stacked(x.tiny_files, object),
+    ),
+    "from_text": Case(MANY, lambda x: Dataset.from_text(x.text).batch(BATCH), lambda x: loops.lines(x.text)),
+    "from_text, gzip": Case(
+        SOME,
+        lambda x: Dataset.from_text(x.gzipped).batch(BATCH),
+        lambda x: loops.lines(x.gzipped, loops.read_gzipped),
+    ),
+    "from_csv": Case(
+        MANY,
+        lambda x: Dataset.from_csv(x.csv).batch(BATCH),
+        lambda x: loops.tables(x.csv, pyarrow.csv.read_csv),
+    ),
+    "from_jsonl": Case(
+        SOME,
+        lambda x: Dataset.from_jsonl(x.jsonl).batch(BATCH),
+        lambda x: loops.tables(x.jsonl, pyarrow.json.read_json),
+    ),
+    "from_parquet": Case(
+        MANY,
+        lambda x: Dataset.from_parquet(x.parquet).batch(BATCH),
+        lambda x: loops.tables(x.parquet, lambda path: pyarrow.parquet.ParquetFile(path).read()),
+    ),
+    "from_tfrecord": Case(
+        FEW,
+        lambda x: Dataset.from_tfrecord(x.tfrecord).batch(BATCH),
+        lambda x: stacked(loops.records(x.tfrecord), object),
+    ),
+    "from_tfrecord, features": Case(
+        FEW,
+        lambda x: Dataset.from_tfrecord(x.tfrecord, example_features()).batch(BATCH),
+        lambda x: loops.examples(x.tfrecord),
+    ),
+    "from_tar": Case(
+        4096, lambda x: Dataset.from_tar(x.tar).batch(BATCH), lambda x: loops.tar_samples(x.tar)
+    ),
+    "zip": Case(
+        MANY,
+        lambda x: Dataset.zip({"x": vectors(x), "y": Dataset.range(x.rows)}).batch(BATCH),
+        lambda x: column_chunks({"x": x.vectors, "y": np.arange(x.rows)}, BATCH),
+    ),
+    "sample_from_datasets": Case(
+        SOME,
+        lambda x: Dataset.sample_from_datasets([vectors(x), vectors(x)]).batch(BATCH),
+        lambda x: loops.mixed(x.vectors, x.vectors),
+    ),
+    # Functions
+    "map": Case(
+        FEW, lambda x: vectors(x).map(double).batch(BATCH), lambda x: stacked(map(double, x.vectors))
+    ),
+    "map, vectorized": Case(
+        MANY,
+        lambda x: vectors(x).map(double, vectorized=True).batch(BATCH),
+        lambda x: map(double, slices(x.vectors)),
+    ),
+    "map, two threads": Case(
+        FEW, lambda x: vectors(x).map(double, 2).batch(BATCH), lambda x: loops.threaded(double, x.vectors, 2)
+    ),
+    "map, after batch": Case(
+        MANY, lambda x: vectors(x).batch(BATCH).map(double), lambda x: map(double, slices(x.vectors))
+    ),
+    "random_map": Case(
+        FEW,
+        lambda x: vectors(x).random_map(flip).batch(BATCH),
+        lambda x: stacked(map(partial(flip, rng=x.rng), x.vectors)),
+    ),
+    "filter": Case(
+        SOME,
+        lambda x: Dataset.range(x.rows).filter(is_even).batch(BATCH),
+        lambda x: stacked(filter(is_even, x.numbers)),
+    ),
+    "filter, vectorized": Case(
+        MANY,
+        lambda x: Dataset.range(x.rows).filter(is_even, vectorized=True).batch(BATCH),
+        lambda x: slices(x.numbers[is_even(x.numbers)]),
+    ),
+    "flat_map": Case(
+        SOME,
+        lambda x: Dataset.range(0, x.rows, 256).flat_map(run_of_256).batch(BATCH),
+        lambda x: slices(np.concatenate(runs_of_256(x))),
+    ),
+    "interleave": Case(
+        SOME,
+        lambda x: Dataset.range(0, x.rows, 256).interleave(run_of_256, 4).batch(BATCH),
+        lambda x: (np.stack(runs, 1).ravel() for runs in chunks(runs_of_256(x), 4)),
+    ),
+    "ignore_errors": Case(
+        SOME,
+        lambda x: Dataset.range(x.rows).map(refuse_two).ignore_errors().batch(BATCH),
+        lambda x: stacked(loops.surviving(refuse_two, x.numbers)),
+    ),
+    # Order
+    "shuffle": Case(MANY, lambda x: vectors(x).shuffle().batch(BATCH), lambda x: shuffled(x.vectors)),
+    "shuffle, windows": Case(
+        MANY,
+        lambda x: vectors(x).shuffle(4096).batch(BATCH),
+        lambda x: (batch for window in chunks(x.vectors, 4096) for batch in shuffled(window)),
+    ),
+    "repeat": Case(
+        SOME,
+        lambda x: vectors(x).repeat(3).batch(BATCH),
+        lambda x: (batch for _ in range(3) for batch in slices(x.vectors)),
+    ),
+    "take": Case(
+        MANY, lambda x: vectors(x).take(x.rows // 2).batch(BATCH), lambda x: slices(x.vectors[: x.rows // 2])
+    ),
+    "skip": Case(
+        MANY, lambda x: vectors(x).skip(x.rows // 2).batch(BATCH), lambda x: slices(x.vectors[x.rows // 2 :])
+    ),
+    "shard": Case(
+        MANY, lambda x: vectors(x).shard(4, 1).batch(BATCH), lambda x: slices(x.vectors[1::4].copy())
+    ),
+    "concatenate": Case(
+        SOME,
+        lambda x: vectors(x).concatenate(vectors(x)).batch(BATCH),
+        lambda x: (batch for part in (x.vectors, x.vectors) for batch in slices(part)),
+    ),
+    "enumerate": Case(
+        MANY,
+        lambda x: vectors(x).enumerate().batch(BATCH),
+        lambda x: zip(slices(np.arange(x.rows)), slices(x.vectors), strict=True),
+    ),
+    # The first pass is the warm-up, so the loop by hand has only to slice what it kept.
+    "cache": Case(SOME, lambda x: vectors(x).map(np.copy).cache().batch(BATCH), lambda x: slices(x.vectors)),
+    "prefetch": Case(
+        MANY, lambda x: vectors(x).shuffle().batch(BATCH).prefetch(2), lambda x: shuffled(x.vectors)
+    ),
+    # Grouping
+    "padded_batch": Case(
+        FEW,
+        lambda x: Dataset.from_tensor_slices(x.strings).map(tokenize).padded_batch(BATCH),
+        lambda x: map(pad, groups(map(tokenize, x.strings))),
+    ),
+    "ragged_batch": Case(
+        SOME, lambda x: tokens(x).ragged_batch(BATCH), lambda x: map(loops.ragged, slices(x.tokens))
+    ),
+    "unbatch": Case(
+        SOME,
+        lambda x: Dataset.from_tensor_slices(x.vectors.reshape(-1, 4, 4)).unbatch().batch(BATCH),
+        lambda x: slices(x.vectors.reshape(-1, 4)),
+    ),
+    "rebatch": Case(MANY, lambda x: vectors(x).batch(100).rebatch(BATCH), lambda x: slices(x.vectors)),
+    "window": Case(
+        MANY,
+        lambda x: Dataset.range(x.rows).window(4, 2, drop_remainder=True).batch(BATCH),
+        lambda x: map(np.array, slices(sliding_window_view(x.numbers, 4)[::2])),
+    ),
+    "bucket_by_sequence_length": Case(
+        SOME,
+        lambda x: tokens(x).bucket_by_sequence_length(len, [32, 64], [BATCH] * 3),
+        lambda x: loops.bucketed(x.tokens, [32, 64]),
+    ),
+    "pack": Case(
+        SOME,
+        lambda x: tokens(x).pack(512).batch(64),
+        lambda x: loops.packed(x.tokens, 512, 64),
+        lambda batch: checksum(batch["values"]),  # Where packs are cut depends on the sharding.
+    ),
+}

@@ -1,0 +1,234 @@
+"""The `latency` section: waiting, start-up, restarts, and what checkpoints and stats cost."""
+
+import os
+import statistics
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import perf_counter, sleep
+from typing import Any, NamedTuple
+
+import ray
+
+import distinput as di
+from benchmarks import markdown, probes
+from benchmarks.isolate import FAILED, isolated
+from benchmarks.settings import Results, Settings, scaled
+from benchmarks.timing import Loop, epoch_seconds, fill_sample, loop_over, seconds_of
+from benchmarks.ways import on_driver
+from benchmarks.workloads import REPLICAS, WORKERS, Workload
+from distinput.runtime import embedded
+
+_SAMPLE_SECONDS = 1.0  # so that every sample holds a call of stats()
+_SETTLE_SECONDS = 3.0
+_RESTARTS = 1000
+
+
+class Check(NamedTuple):
+    meaning: str
+    limit: float
+    show: Callable[[float], str]
+
+
+CHECKS = {
+    "wait": Check(
+        "Share of its time that a consumer spends in `iter()` and `next()`, when it sleeps twice the "
+        "pipeline's time for each step",
+        0.01,
+        markdown.percent,
+    ),
+    "three-step epoch": Check("Its time, in round trips to an idle actor", 30, markdown.number),
+    "first batch": Check(
+        "From `Strategy()` to the first step, over the start-up of as many bare actors, each on a fresh Ray",
+        1.5,
+        markdown.times,
+    ),
+    "restart": Check(
+        "Mean time for `MultiDeviceIterator.initialize(dataset)` and its first round, with nothing stale",
+        0.02,
+        markdown.duration,
+    ),
+    "state_dict": Check("Time added by a `state_dict()` at every step", 0.05, markdown.percent),
+    "stats kept": Check("Time added by the stage clocks and gauges, against no-ops", 0.02, markdown.percent),
+    "stats read": Check("Time added by calling `stats()` once a second", 0.02, markdown.percent),
+}
+
+
+def measure(settings: Settings) -> Iterator[tuple[str, list[Any]]]:
+    chosen = settings.chosen_cases(CHECKS)
+    figures = defaultdict(list)
+    for _ in settings.rounds(3):
+        for row, figure in _round(settings, chosen):
+            figures[row].append(figure)
+            print(f"  {row}: {_summary(row, [figure])[0]}", flush=True)
+            yield row, figures[row]
+
+
+def render(results: Results) -> str:
+    ordered = [row for check in CHECKS.values() for row in results if _check_of(row) is check]
+    rows = [[row, *_summary(row, results[row])] for row in ordered]
+    meanings = [f"- **{name}:** {check.meaning}." for name, check in CHECKS.items()]
+    method = f"{WORKERS} workers feed {REPLICAS} replicas through the driver."
+    header = ["", "Median", "Range over rounds", "Target", ""]
+    return "\n\n".join([markdown.table(header, rows), method, "\n".join(meanings)])
+
+
+def wait_share(workload: Workload) -> float:
+    with _distributed(workload.dataset()) as dist:
+        loop = on_driver(None, dist)
+        epochs, seconds = fill_sample(loop, _SAMPLE_SECONDS)
+        pause = 2 * seconds / epochs / sum(1 for _ in dist)
+        _wait_in_epoch(dist, pause)
+        start = perf_counter()
+        return sum(_wait_in_epoch(dist, pause) for _ in range(epochs)) / (perf_counter() - start)
+
+
+def three_step_epoch() -> float:
+    with _distributed(di.Dataset.range(3 * 128).batch(128)) as dist:
+        [actor] = _start_bare_actors(1)
+        call = epoch_seconds(lambda calls: sum(ray.get(actor.ping.remote()) for _ in range(calls)))
+        return epoch_seconds(on_driver(None, dist)) / call
+
+
+def start_up_seconds(bare: bool, prestarted: bool) -> float:
+    """On a Ray of its own, since whoever goes first would get the processes that Ray has prestarted."""
+    embedded.acquire()
+    _held = _start_bare_actors(0 if prestarted else min(os.cpu_count() or 1, 8))
+    dataset, _ = di.Dataset.range(1 << 18).batch(128), di.Strategy  # Imports are not start-up.
+    sleep(_SETTLE_SECONDS)
+    start = perf_counter()
+    if bare:
+        _actors = _start_bare_actors(2 * WORKERS)  # Each worker has a buffer.
+        return perf_counter() - start
+    with _distributed(dataset) as dist:
+        steps = iter(dist)
+        next(steps)
+        return perf_counter() - start
+
+
+def restart_seconds(restarts: int) -> float:
+    seconds = []
+    with di.MultiDeviceIterator(di.Dataset.range(-100, 0), ["/cpu:1", "/cpu:2"]) as iterator:
+        iterator.get_next()
+        for restart in range(restarts):
+            first, start = 100 * restart, perf_counter()
+            iterator.initialize(di.Dataset.range(first, first + 100))
+            elements = iterator.get_next()
+            seconds.append(perf_counter() - start)
+            for _ in range(restart % 5):  # Leave each dataset at another point.
+                elements += iterator.get_next()
+            assert elements == list(range(first, first + len(elements))), f"stale elements: {elements}"
+    return statistics.mean(seconds)
+
+
+def added_time(check: str, workload: Workload) -> float:
+    """On the same actors, in the order without, with, with, without, so that a drift cancels."""
+    with _distributed(workload.dataset()) as dist:
+        plain = on_driver(None, dist)
+        epochs, _ = fill_sample(plain, _SAMPLE_SECONDS)
+
+        def sample(
+            loop: Loop = plain, during: Callable[[], AbstractContextManager[Any]] = nullcontext
+        ) -> float:
+            with during():
+                loop(1)  # Uses up what was read ahead.
+                return seconds_of(loop, epochs)
+
+        without, with_it = {
+            "state_dict": (sample, lambda: sample(loop_over(lambda: _checkpointed(dist)))),
+            "stats kept": (lambda: sample(during=_stats_off), sample),
+            "stats read": (sample, lambda: sample(during=lambda: _every_second(dist.stats))),
+        }[check]
+        first, added, last = without(), with_it() + with_it(), without()
+        return added / (first + last) - 1
+
+
+def _round(settings: Settings, chosen: list[str]) -> Iterator[tuple[str, Any]]:
+    workloads = [Workload(name, settings.data, settings.scale) for name in settings.workloads]
+    for check in chosen:
+        if check == "three-step epoch":
+            yield check, isolated(three_step_epoch)
+        elif check == "restart":
+            restarts = scaled(_RESTARTS, settings.scale, least=10)
+            yield f"{check}: {restarts:,} times", isolated(restart_seconds, restarts)
+        elif check == "first batch":
+            for prestarted in (True, False):
+                ours, bare = (isolated(start_up_seconds, bare, prestarted) for bare in (False, True))
+                row = f"{check}: Ray's prestarted processes {'free' if prestarted else 'taken'}"
+                yield row, FAILED if FAILED in (ours, bare) else ours / bare
+        else:
+            call = (wait_share,) if check == "wait" else (added_time, check)
+            yield from ((f"{check}: {workload.name}", isolated(*call, workload)) for workload in workloads)
+
+
+def _check_of(row: str) -> Check:
+    return CHECKS[row.partition(":")[0]]
+
+
+def _summary(row: str, figures: list[Any]) -> list[str]:
+    _, limit, show = _check_of(row)
+    if FAILED in figures:
+        return [FAILED, "", f"under {show(limit)}", markdown.verdict(False)]
+    median, spread = statistics.median(figures), f"{show(min(figures))} to {show(max(figures))}"
+    return [show(median), spread, f"under {show(limit)}", markdown.verdict(median < limit)]
+
+
+@contextmanager
+def _distributed(dataset: di.Dataset) -> Iterator[Any]:
+    with di.Strategy(REPLICAS, WORKERS) as strategy:
+        yield strategy.distribute_dataset(dataset)
+
+
+def _start_bare_actors(count: int) -> list[Any]:
+    @ray.remote(num_cpus=0)
+    class Bare:  # Local, so that it is pickled whole and its process imports nothing of ours.
+        def ping(self) -> int:
+            return 0
+
+    actors = [Bare.remote() for _ in range(count)]  # type: ignore[attr-defined]
+    ray.get([actor.ping.remote() for actor in actors])
+    return actors
+
+
+def _wait_in_epoch(dist: Any, pause: float) -> float:
+    waited, owed, asked = 0.0, 0.0, perf_counter()
+    for _ in dist:
+        arrived = perf_counter()
+        waited += arrived - asked
+        owed += pause
+        if owed > 0:  # `sleep` overshoots, so later steps make up for it.
+            sleep(owed)
+        asked = perf_counter()
+        owed -= asked - arrived
+    return waited + perf_counter() - asked
+
+
+def _checkpointed(dist: Any) -> Iterator[Any]:
+    for step in dist:
+        dist.state_dict()
+        yield from step.values
+
+
+@contextmanager
+def _stats_off() -> Iterator[None]:
+    probes.everywhere(probes.set_stats, False)
+    yield
+    probes.everywhere(probes.set_stats, True)
+
+
+@contextmanager
+def _every_second(fn: Callable[[], Any]) -> Iterator[None]:
+    def poll() -> None:
+        while not done.wait(1.0):
+            fn()
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        polling = pool.submit(poll)
+        try:
+            yield
+        finally:
+            done.set()
+        polling.result()

@@ -1,0 +1,46 @@
+"""Changes made to running actors from outside, so that the library needs no switches for benchmarks."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+
+from distinput.pipeline.meter import Meter
+from distinput.runtime.metrics import Gauges
+
+_NO_STAGE = nullcontext()
+_REAL_STAGE, _REAL_DUE = Meter.stage, Gauges.due
+
+
+def everywhere(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Call `fn` in this process and in every named actor, which all of a strategy's are."""
+    actors: list[Any] = [ray.get_actor(name) for name in ray.util.list_named_actors()]
+    refs = [actor.__ray_call__.remote(lambda _: fn(*arguments)) for actor in actors]
+    return [fn(*arguments), *ray.get(refs)]
+
+
+def set_stats(on: bool) -> None:
+    Meter.stage = _REAL_STAGE if on else lambda self, name: _NO_STAGE  # type: ignore[method-assign,assignment,return-value]
+    Gauges.due = _REAL_DUE if on else lambda self: False  # type: ignore[method-assign]
+
+
+def calls_sent() -> Counter[str]:
+    """The actor calls that this process has sent since it was first asked, by method."""
+    return Counter(name for name in _call_log().copy() if name != "__ray_call__")
+
+
+@cache
+def _call_log() -> list[str]:
+    log: list[str] = []  # Appending is safe from any thread; adding to a count is not.
+    send = ActorHandle._actor_method_call
+
+    def logged(handle: Any, method_name: str, *arguments: Any, **keywords: Any) -> Any:
+        log.append(method_name)
+        return send(handle, method_name, *arguments, **keywords)
+
+    ActorHandle._actor_method_call = logged  # type: ignore[method-assign,assignment]
+    return log
