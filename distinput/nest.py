@@ -47,13 +47,18 @@ def map_across(fn: Callable[[Sequence[Any]], Any], nests: Sequence[Nest]) -> Nes
 
 def unzip(split: Callable[[Any], Iterable[Any]], nest: Nest) -> Iterable[Nest]:
     """Cut every leaf into equally many values with `split`, and give a nest for each position."""
+    return _unzip(split, nest) if leaves(nest) else ()
+
+
+def _unzip(split: Callable[[Any], Iterable[Any]], nest: Nest) -> Iterable[Nest]:
+    """A branch without leaves repeats for as long as its siblings last."""
+    if not isinstance(nest, dict | tuple):
+        return split(nest)
+    children = [_unzip(split, child) for child in (nest.values() if isinstance(nest, dict) else nest)]
+    rows: Iterable[Any] = zip(*children, strict=False) if children else repeat(())
     if isinstance(nest, dict):
-        children = [unzip(split, child) for child in nest.values()]
-        return map(dict, map(zip, repeat(tuple(nest)), zip(*children, strict=True)))
-    if isinstance(nest, tuple):
-        rows = zip(*[unzip(split, child) for child in nest], strict=True)
-        return map(nest._make, rows) if hasattr(nest, "_make") else rows
-    return split(nest)
+        return map(dict, map(zip, repeat(tuple(nest)), rows))
+    return map(nest._make, rows) if hasattr(nest, "_make") else rows
 
 
 def describe(nest: Nest) -> str:

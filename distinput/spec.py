@@ -27,7 +27,7 @@ class ArraySpec:
 
 
 def spec_of(leaf: Any) -> ArraySpec:
-    if isinstance(leaf, np.ndarray | np.number | np.bool_ | np.datetime64 | Ragged):
+    if isinstance(leaf, np.ndarray | np.number | np.bool_ | np.datetime64 | np.void | Ragged):
         return ArraySpec(leaf.shape, leaf.dtype, isinstance(leaf, Ragged))
     return ArraySpec((), np.dtype(object))
 

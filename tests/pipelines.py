@@ -119,6 +119,10 @@ def build(recipe, folder):
     (name, argument), *steps = recipe
     in_files = name in _FILE_SOURCES
     dataset = _FILE_SOURCES[name](write_files(folder, argument)) if in_files else _SOURCES[name](argument)
+    return extend(dataset, steps, folder)
+
+
+def extend(dataset, steps, folder):
     for name, *arguments in steps:
         if name in _JOINS:
             dataset = _JOINS[name](dataset, build(arguments[0], folder), *arguments[1:])

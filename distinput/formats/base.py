@@ -1,5 +1,7 @@
 """What a file format gives the pipeline."""
 
+import errno
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -34,6 +36,19 @@ class BadRecord(Exception):
         return self.cause
 
 
+class Misread(BadRecord):
+    """The file is not as the plan took it to be, so other records may have been misread too."""
+
+
+def is_damage(error: BaseException | None) -> bool:
+    """Whether reading again, on any plan, would meet `error` again. Only that may be skipped."""
+    if error is None:
+        return True
+    # Decoders raise `OSError` for bad bytes too, but with no errno. A damaged offset gives EINVAL.
+    inaccessible = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+    return not (inaccessible or isinstance(error, Misread)) and is_damage(error.__cause__)
+
+
 class Format(ABC):
     """Reads one kind of file. It is picklable, and holds no open file between calls.
 
@@ -61,9 +76,13 @@ class Format(ABC):
         """Whether reading can begin in the middle of `file` without reading what comes before."""
         return not file.compression
 
+    def pieces(self, file: File) -> float:
+        """How many readers `file` can keep busy."""
+        return 0 if not file.size else math.inf if self.can_cut(file) else 1
+
     @abstractmethod
     def align(self, file: File, byte: int) -> int:
-        """The position of a record boundary near `byte`, which may be the end. It never falls as `byte` rises."""
+        """The position of a record boundary near `byte`, or of the end. It never falls as `byte` rises."""
 
     @abstractmethod
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import IO
 
-from distinput.formats.base import BadRecord
+from distinput.formats.base import BadRecord, Misread
 from distinput.formats.files import File
 
 MAX_RECORD_BYTES = 1 << 30
@@ -121,8 +121,8 @@ def too_large(position: int, what: str, size: int) -> BadRecord:
     )
 
 
-def cut_inside(position: int, stop: int) -> BadRecord:
-    return BadRecord(
+def cut_inside(position: int, stop: int) -> Misread:
+    return Misread(
         position,
         f"The file was cut at byte {stop}, inside this record, whose content passes for records of the "
         "file. Shard with AutoShardPolicy.FILE or DATA, which do not cut files.",

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format
+from distinput.formats.base import BadRecord, Format, Misread
 from distinput.formats.files import File
 from distinput.formats.streams import DecodedStream, pieces_of
 
@@ -114,15 +114,14 @@ class LineFormat(Format):
             while not is_over:
                 left = stop - position - len(data)
                 wanted = min(max(block_bytes, len(data)), MAX_RECORD_BYTES - len(data), left)
-                piece, failure = (stream.read(wanted), None) if is_plain else _read_decoded(stream, wanted)
+                piece, error = (stream.read(wanted), None) if is_plain else _read_decoded(stream, wanted)
                 data += piece
                 is_over = len(piece) < wanted or wanted == left
-                if is_plain and is_over and position + len(data) != min(stop, file.size):
-                    failure = f"The file had {file.size} bytes when the dataset was built, and has changed."
+                has_changed = is_plain and is_over and position + len(data) != min(stop, file.size)
                 body = data if position else data.removeprefix(codecs.BOM_UTF8)
                 ends = record_ends(body)
                 used = int(ends[-1]) if len(ends) else 0
-                if is_over and reaches_end and not failure and used < len(body):
+                if is_over and reaches_end and not (error or has_changed) and used < len(body):
                     ends, used = np.append(ends, len(body)), len(body)
                 if used:
                     offset = position + len(data) - len(body)
@@ -132,28 +131,32 @@ class LineFormat(Format):
                     positions[0] = position
                     yield Chunk(body[:used], offset, starts, ends, positions)
                     position, data = offset + used, body[used:]
-                if failure:
-                    raise BadRecord(position, failure)
+                if has_changed:
+                    cause = f"The file had {file.size} bytes when the dataset was built, and has changed."
+                    raise Misread(position, cause)
+                if error:
+                    cause = f"The file cannot be decoded from about here on. {type(error).__name__}: {error}"
+                    raise BadRecord(position, cause) from error
                 if len(data) >= MAX_RECORD_BYTES:
                     raise BadRecord(position, f"The record is past the limit of {MAX_RECORD_BYTES:,} bytes.")
         if data and not reaches_end:
-            raise BadRecord(
+            raise Misread(
                 position,
                 "The record runs past a point where the file was cut between workers. Close its quote or, "
                 "if the quoted field is that long, read files whole with auto_shard_policy FILE or DATA.",
             )
 
 
-def _read_decoded(stream: io.BufferedReader, count: int) -> tuple[bytes, str | None]:
+def _read_decoded(stream: io.BufferedReader, count: int) -> tuple[bytes, Exception | None]:
     """Up to `count` bytes, and what stopped the reading early, if anything did."""
-    pieces, failure = [], None
+    pieces = []
     try:
         while count and (piece := stream.read1(count)):
             pieces.append(piece)
             count -= len(piece)
     except Exception as error:  # each codec has errors of its own
-        failure = f"The file cannot be decoded from about here on. {type(error).__name__}: {error}"
-    return b"".join(pieces), failure
+        return b"".join(pieces), error
+    return b"".join(pieces), None
 
 
 def _as_utf8(encoding: str, source: IO[bytes]) -> Iterator[bytes]:

@@ -53,6 +53,12 @@ class ParquetFormat(TableFormat):
     def can_cut(self, file: File) -> bool:
         return True
 
+    def pieces(self, file: File) -> float:
+        try:
+            return sum(group.num_rows > 0 for group in _row_groups(_footer(file))) if file.size else 0
+        except BadRecord:
+            return 1  # its reader reports the damage
+
     def align(self, file: File, byte: int) -> int:
         if byte <= 0 or not file.size:
             return 0

@@ -1,6 +1,7 @@
 """Read-only binary streams: remote files that retry, and decompression."""
 
 import bz2
+import errno
 import gzip
 import io
 import lzma
@@ -58,7 +59,11 @@ class RemoteStream(io.RawIOBase):
         if not self._ahead and self._position < self._size:
             # Requests grow with the streak: long scans make few, and short ones waste little.
             wanted = len(buffer) + min(self._streak // 32, MAX_READ_AHEAD)
-            self._ahead = memoryview(retried(partial(self._fetch, min(wanted, self._size - self._position))))
+            try:
+                data = retried(partial(self._fetch, min(wanted, self._size - self._position)))
+            except Exception as error:  # an errno is what tells a failed read from damaged data
+                raise OSError(errno.EIO, f"{type(error).__name__}: {error}") from error
+            self._ahead = memoryview(data)
         count = min(len(buffer), len(self._ahead))
         buffer[:count] = self._ahead[:count]
         self._streak += count

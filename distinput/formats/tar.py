@@ -47,6 +47,8 @@ class TarFormat(Format):
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
         if stop is not None and start >= stop and not file.compression:
             return
+        if start >= file.size and self.can_cut(file):  # The reader before has seen the end marker.
+            return
         block: list[_Sample] = []
         with file.open() as stream:
             try:
@@ -132,7 +134,7 @@ def _samples(stream: IO[bytes], start: int, stop: int | None) -> Iterator[_Sampl
                         raise BadRecord(member.start, cause)
                 sample.add(extension, member, stream)
     except BadRecord as damage:
-        raise BadRecord(sample.position if sample else damage.position, damage.cause) from None
+        raise type(damage)(sample.position if sample else damage.position, damage.cause) from damage
     except Exception as error:
         raise unreadable(sample.position if sample else start, error) from error
     if sample:

@@ -15,7 +15,7 @@ from distinput.pipeline.blocks import Block, Concrete, Rows, join, join_origins
 from distinput.pipeline.collate import Cut, Stack
 from distinput.pipeline.columns import Selection
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.origins import Origins, Place, SourceOrigins
+from distinput.pipeline.origins import Origins, Place, SourceOrigins, gravest
 from distinput.ragged import offsets_of, spans
 
 
@@ -92,7 +92,7 @@ class Batched(Block):
         if not len(rows) and batcher.empty:
             return batcher.empty()
         if failed := rows.failures():
-            return rows.items[failed[0]]
+            return gravest(rows.items[position] for position in failed)
         try:
             return batcher.collate.apply(batcher.collate.one, nest.map_across(list, rows.items))
         except (ValueError, TypeError) as error:

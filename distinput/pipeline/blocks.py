@@ -7,6 +7,7 @@ function runs only for the elements that somebody asks for.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
@@ -17,7 +18,7 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline import columns
 from distinput.pipeline.columns import Index, Selection, as_array, select
-from distinput.pipeline.origins import Failure, Origins
+from distinput.pipeline.origins import Failure, Origins, gravest
 from distinput.ragged import Ragged, offsets_of
 from distinput.values import rows_in
 
@@ -84,14 +85,18 @@ class Concrete(Block):
         return self.rows().table(promote)
 
 
+@dataclass(eq=False, repr=False)
 class Rows(Concrete):
-    """A list of elements. `raw` ones may still hold Python numbers and lists."""
+    """A list of elements."""
 
-    def __init__(self, items: list[Any], origins: Origins, failed: bool = False, raw: bool = False):
-        self.items = items
-        self.origins = origins
-        self.failed = failed
-        self.raw = raw
+    items: list[Any]
+    origins: Origins
+    failed: bool = False  # Some may be failures.
+    raw: bool = False  # They may still hold Python numbers and lists.
+    shared: bool = False  # Their source keeps them, so whoever might change them gets copies.
+    # Which columns were `Ragged`, if these were a table. A vectorized function must get the same kinds
+    # of column whether or not a failure nearby turned its block into rows.
+    ragged: Nest = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -99,12 +104,17 @@ class Rows(Concrete):
     def take(self, selection: Selection) -> "Rows":
         items = self.items
         taken = items[selection] if isinstance(selection, slice) else [items[i] for i in selection.tolist()]
-        return Rows(taken, self.origins.take(selection), self.failed, self.raw)
+        return Rows(taken, self.origins.take(selection), self.failed, self.raw, self.shared, self.ragged)
+
+    def with_items(self, items: list[Any]) -> "Rows":
+        return Rows(items, self.origins, self.failed, ragged=self.ragged)
 
     def failures(self) -> list[int]:
         return [i for i, item in enumerate(self.items) if type(item) is Failure] if self.failed else []
 
     def elements(self) -> list[Any]:
+        if self.shared:
+            self.items, self.shared = list(map(columns.copy_value, self.items)), False
         if self.raw:
             self.items, self.raw = columns.as_elements(self.items), False
         return self.items
@@ -131,13 +141,19 @@ class Rows(Concrete):
         if self.failures():
             raise columns.Irregular("An element has failed.")
         data = nest.map_across(lambda values: columns.to_column(values, promote), self.items)
+        if not nest.leaves(data):
+            raise columns.Irregular("The elements have no leaves.")
+        if self.ragged is not None:
+            pairs = [data, self.ragged]
+            data = nest.map_across(lambda pair: columns.as_ragged(pair[0]) if pair[1] else pair[0], pairs)
         return Table(data, range(len(self)), self.origins)
 
     @classmethod
     def merge(cls, blocks: Sequence["Rows"]) -> "Rows":
         items = list(chain.from_iterable([block.items for block in blocks]))
         failed, raw = any(block.failed for block in blocks), any(block.raw for block in blocks)
-        return Rows(items, join_origins(blocks), failed, raw)
+        ragged = next((block.ragged for block in blocks if block.ragged is not None), None)
+        return Rows(items, join_origins(blocks), failed, raw, any(block.shared for block in blocks), ragged)
 
 
 class Table(Concrete):
@@ -171,6 +187,10 @@ class Table(Concrete):
             for column in nest.leaves(self.data)
         ]
         return np.where(np.equal(lengths, lengths[0]).all(axis=0), lengths[0], NO_AXIS)
+
+    def rows(self) -> Rows:
+        ragged = nest.map_leaves(lambda column: isinstance(column, Ragged), self.data)
+        return Rows(self.elements(), self.origins, ragged=ragged if any(nest.leaves(ragged)) else None)
 
     def table(self, promote: bool = False) -> "Table":
         return self
@@ -222,15 +242,29 @@ class Joined(Block):
         starts = offsets_of([len(piece) for piece in pieces])
         return sorted(int(order[starts[p] + i]) for p, piece in enumerate(pieces) for i in piece.failures())
 
+    def sizes(self) -> np.ndarray | None:
+        order, pieces = self._pieces
+        known = [sizes for piece in pieces if (sizes := piece.sizes()) is not None]
+        return np.concatenate(known)[np.argsort(order)] if len(known) == len(pieces) else None
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
+        order, runs = self._runs(as_array(self._index)[elements])
+        spans = np.split(order, np.cumsum([len(run) for _, run in runs[:-1]], dtype=np.int64))
+        cuts = [part.cut(run, starts[at], stops[at]) for (part, run), at in zip(runs, spans, strict=True)]
+        return join(cuts).take(np.argsort(order))
+
     @cached_property
     def _pieces(self) -> tuple[np.ndarray, list[Block]]:
         """What is taken from each part, and the position in this block of each of those elements."""
-        index = as_array(self._index)
+        order, runs = self._runs(as_array(self._index))
+        return order, [part.take(run) for part, run in runs]
+
+    def _runs(self, index: np.ndarray) -> tuple[np.ndarray, list[tuple[Block, np.ndarray]]]:
         order = np.argsort(index, kind="stable")
         index = index[order]
         parts, firsts = np.unique(np.searchsorted(self._bounds, index, "right") - 1, return_index=True)
         runs = zip(parts.tolist(), np.split(index, firsts[1:]), strict=False)
-        return order, [self._parts[part].take(run - self._bounds[part]) for part, run in runs]
+        return order, [(self._parts[part], run - self._bounds[part]) for part, run in runs]
 
 
 class Zipped(Block):
@@ -252,9 +286,9 @@ class Zipped(Block):
         if all(isinstance(part, Table) for part in nest.leaves(parts)):
             return Table(nest.map_leaves(Table.gathered, parts), range(len(self)), self.origins)
         items = list(nest.unzip(lambda part: part.elements(), parts))
-        failed = {i: part.elements()[i] for part in nest.leaves(parts)[::-1] for i in part.failures()}
-        for position, failure in failed.items():
-            items[position] = failure
+        failed = {position for part in nest.leaves(parts) for position in part.failures()}
+        for position in failed:
+            items[position] = gravest(leaf for leaf in nest.leaves(items[position]) if type(leaf) is Failure)
         return Rows(items, self.origins, bool(failed))
 
     def failures(self) -> list[int]:

@@ -17,7 +17,6 @@ from distinput.pipeline.feed import Feed, Mark
 from distinput.pipeline.hashing import mix
 from distinput.pipeline.node import Blocks, Context, Node, State
 from distinput.pipeline.origins import Origins
-from distinput.pipeline.sources import copy_value
 from distinput.ragged import offsets_of
 
 
@@ -27,6 +26,7 @@ class Page:
     def __init__(self, block: Block):
         self.origins = block.origins
         self._block = block
+        self._failures = block.failures()  # Those found by computing must not change what `skip` keeps later.
         self._pieces: list[Concrete] = []
         self._slots = np.full(len(block), -1)  # in the pieces laid end to end
         self._stored = 0
@@ -36,7 +36,7 @@ class Page:
         return len(self._slots)
 
     def failures(self, index: Index) -> list[int]:
-        return self._block.take(as_array(index)).failures()
+        return np.flatnonzero(np.isin(as_array(index), self._failures)).tolist() if self._failures else []
 
     def read(self, index: np.ndarray, origins: Origins) -> Concrete:
         with self._lock:
@@ -46,13 +46,14 @@ class Page:
             block = Joined(list(self._pieces), self._slots[index], bounds, origins).force()
         if isinstance(block, Table):
             return Table(nest.map_leaves(columns.borrowed, block.data), block.index, origins)
-        return Rows(list(map(copy_value, block.elements())), origins, bool(block.failures()))
+        rows = block.rows()
+        return Rows(rows.items, origins, rows.failed, shared=True, ragged=rows.ragged)
 
     def _store(self, missing: np.ndarray) -> None:
         piece = self._block.take(missing).force()
-        self._pieces.append(
-            piece if isinstance(piece, Table) else Rows(piece.elements(), piece.origins, True)
-        )
+        if not isinstance(piece, Table):
+            piece = piece.rows().with_items(piece.elements())
+        self._pieces.append(piece)
         self._slots[missing] = np.arange(self._stored, self._stored + len(missing))
         self._stored += len(missing)
         if self._stored == len(self):  # The inputs can go.

@@ -64,7 +64,8 @@ def call_vectorized(fn: Callable[..., Any], block: Concrete, stage: str) -> Conc
         return block
     try:
         table = block.table()
-        if table is not block and not all(isinstance(c, np.ndarray) for c in nest.leaves(table.data)):
+        was_table = table is block or block.rows().ragged is not None
+        if not was_table and not all(isinstance(column, np.ndarray) for column in nest.leaves(table.data)):
             raise columns.Irregular("Rows of differing shapes are called apart.")
         # Copies, so that a function which changes its input and then fails can be tried again.
         data = nest.map_leaves(columns.borrowed, table.data)

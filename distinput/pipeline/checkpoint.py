@@ -61,7 +61,8 @@ def read(state: Any, pipeline: str) -> Position:
         raise CheckpointError("This is not a distinput checkpoint: it is not a dict with a 'version'.")
     if type(state["version"]) is not int or state["version"] != VERSION:
         raise CheckpointError(
-            f"The checkpoint has format version {state['version']!r}, and this distinput reads version {VERSION}."
+            f"The checkpoint has format version {state['version']!r}, "
+            f"and this distinput reads version {VERSION}."
         )
     try:
         text = state["state"]

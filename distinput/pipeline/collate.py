@@ -134,7 +134,7 @@ class Pad(Stack):
         shape = [size if fixed is None else fixed for size, fixed in zip(largest, target, strict=True)]
         padded = _filled((len(rows), *shape), columns.common_dtype(rows), option[1], max(rows, key=np.size))
         for position, row in enumerate(rows):
-            padded[(position, *map(slice, row.shape))] = row
+            padded[position][tuple(slice(size) for size in row.shape)] = row
         return padded
 
     def spec(self, row: ArraySpec, size: int | None, option: Any) -> ArraySpec:

@@ -1,5 +1,6 @@
 """Turning values into leaves and leaves into columns, and picking rows from columns."""
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import chain
@@ -19,6 +20,7 @@ Selection = slice | np.ndarray
 _TEXT = frozenset({str, bytes, NoneType, np.str_, np.bytes_})
 _NUMBERS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
+_IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
 
 
 class Irregular(ValueError):
@@ -26,7 +28,9 @@ class Irregular(ValueError):
 
 
 def select(index: Index, selection: Selection) -> Index:
-    if isinstance(index, np.ndarray) or isinstance(selection, slice):
+    if isinstance(selection, slice):
+        return index[selection]
+    if isinstance(index, np.ndarray):
         return index[selection]
     return selection if (index.start, index.step) == (0, 1) else selection * index.step + index.start
 
@@ -48,7 +52,10 @@ def as_leaf(value: Any) -> Any:
         return value if kind is int and not -(2**63) <= value < 2**63 else _NUMBERS[kind](value)
     if isinstance(value, list):
         return _from_list(value)
-    return np.asarray(value) if hasattr(value, "__dlpack__") else value
+    try:
+        return np.asarray(value) if hasattr(value, "__dlpack__") else value
+    except (TypeError, RuntimeError):  # such as a tensor of bfloat16, or one that needs gradients
+        return value
 
 
 def as_elements(values: list[Any]) -> list[Nest]:
@@ -66,6 +73,21 @@ def as_elements(values: list[Any]) -> list[Nest]:
     return values if kinds <= _LEAVES else [nest.map_leaves(as_leaf, value) for value in values]
 
 
+def copy_value(value: Nest) -> Nest:
+    """An element whose arrays are its own."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind in _LEAVES:
+        return value.copy()
+    if isinstance(value, dict | tuple):
+        return nest.map_leaves(copy_value, value)
+    leaf = as_leaf(value)
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    return copy.deepcopy(leaf) if leaf.dtype == object else leaf.copy()
+
+
 def as_column(value: Any) -> Column:
     """An array-like whose first axis is the row, with text as objects."""
     if isinstance(value, Ragged):
@@ -78,7 +100,10 @@ def as_column(value: Any) -> Column:
 
 def as_ndarray(value: Any) -> np.ndarray:
     leaf = as_leaf(value)
-    array = np.array(leaf, object) if type(leaf) in _TEXT else np.asarray(leaf)
+    try:
+        array = np.array(leaf, object) if type(leaf) in _TEXT else np.asarray(leaf)
+    except RuntimeError as error:
+        raise Irregular(str(error)) from error
     return array.astype(object) if array.dtype.kind in "SU" else array
 
 
@@ -93,7 +118,8 @@ def to_column(values: Sequence[Any], promote: bool = False) -> Column:
             return np.array(values, _NUMBERS.get(kind, kind))
         if kind is list:
             flat = list(chain.from_iterable(values))
-            if len(inner := set(map(type, flat))) == 1 and (dtype := _NUMBERS.get(inner.pop())):
+            dtype = _NUMBERS.get(inner.pop()) if len(inner := set(map(type, flat))) == 1 else None
+            if dtype is np.int64 or (dtype and all(values)):  # `[]` must not take its neighbours' dtype.
                 return _cells(np.array(flat, dtype), values)
     except OverflowError:
         pass
@@ -198,7 +224,7 @@ def _from_list(values: list[Any]) -> np.ndarray:
         return objects(values)
     try:
         array = np.array(values)
-    except ValueError:
+    except (ValueError, TypeError, RuntimeError):
         return objects(list(map(as_leaf, values)))
     return np.array(values, object) if array.dtype.kind in "SU" else array
 

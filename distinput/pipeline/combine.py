@@ -1,6 +1,8 @@
 """Operations over several inputs."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -83,10 +85,8 @@ class Union(Node):
     """Every element of every input."""
 
     def check(self) -> "Union":
-        try:
+        with suppress(DataError):  # A bad first element is reported when it is read.
             _ = self.spec
-        except DataError:
-            pass  # A bad first element is reported when it is read.
         return self
 
     def branch(self, context: Context, number: int) -> Context:
@@ -118,7 +118,7 @@ class StructureError(TypeError, ValueError):
     """Datasets whose elements differ were combined."""
 
 
-def _common_spec(specs: list[ArraySpec]) -> ArraySpec:
+def _common_spec(specs: Sequence[ArraySpec]) -> ArraySpec:
     if len({(len(spec.shape), spec.dtype, spec.ragged) for spec in specs}) > 1:
         raise ValueError
     axes = zip(*(spec.shape for spec in specs), strict=True)

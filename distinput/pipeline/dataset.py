@@ -13,7 +13,8 @@ from distinput.errors import check_int
 from distinput.formats.base import Format
 from distinput.formats.files import find_files
 from distinput.nest import Nest
-from distinput.pipeline import columns, combine, functions, grouping, nested, order, sources
+from distinput.pipeline import columns, combine, dropping, functions, grouping, nested, order, sources
+from distinput.pipeline.bucket import Bucket
 from distinput.pipeline.cache import Cache
 from distinput.pipeline.collate import KeepRagged, Pad, Stack
 from distinput.pipeline.explain import explain
@@ -28,6 +29,7 @@ from distinput.pipeline.options import (
     AutoShardPolicy,
 )
 from distinput.pipeline.pack import Pack
+from distinput.pipeline.window import Window
 
 Fn = Callable[..., Any]
 Storage = dict[str, Any] | None
@@ -49,7 +51,10 @@ class Dataset:
     @staticmethod
     def range(*args: int) -> "Dataset":
         """int64 numbers, with the arguments of Python's `range`."""
-        return Dataset(sources.Range(range(*(check_int("Each argument of range", arg) for arg in args))))
+        numbers = range(*(check_int("Each argument of range", arg) for arg in args))
+        if max(map(abs, (*args, numbers.stop - numbers.start))) >= 2**63:
+            raise ValueError(f"{numbers} does not fit int64.")
+        return Dataset(sources.Range(numbers))
 
     @staticmethod
     def from_tensors(value: Nest) -> "Dataset":
@@ -84,7 +89,7 @@ class Dataset:
 
     @staticmethod
     def from_generator(fn: Callable[[], Iterable[Nest]]) -> "Dataset":
-        """What `fn()` yields. It is called for each pass, by every worker, and must yield the same each time."""
+        """What `fn()` yields. Every worker calls it for each pass, and it must yield the same each time."""
         return Dataset(sources.FromGenerator(_function("from_generator", fn)))
 
     @staticmethod
@@ -227,7 +232,7 @@ class Dataset:
 
     def filter(self, fn: Fn, vectorized: bool = False) -> "Dataset":
         """The elements for which `fn` is true. A `vectorized` one returns a bool for each row."""
-        return self._add(functions.Filter, _function("filter", fn), bool(vectorized))
+        return self._add(dropping.Filter, _function("filter", fn), bool(vectorized))
 
     def flat_map(self, fn: Callable[..., "Dataset"]) -> "Dataset":
         """The elements of the dataset that `fn` returns for each element, one dataset after another."""
@@ -244,8 +249,11 @@ class Dataset:
         )
 
     def ignore_errors(self, max_errors: int = 100) -> "Dataset":
-        """Drops elements that failed upstream: at most `max_errors` for each worker in an epoch."""
-        return self._add(functions.IgnoreErrors, check_int("max_errors", max_errors, 0))
+        """Drops elements that failed upstream: at most `max_errors` for each worker in an epoch.
+
+        A file that cannot be fetched, has changed, or was cut inside a record still raises.
+        """
+        return self._add(dropping.IgnoreErrors, check_int("max_errors", max_errors, 0))
 
     # Order
 
@@ -285,7 +293,10 @@ class Dataset:
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """These elements, then those of `dataset`, which must have the same structure and dtypes."""
-        return Dataset(combine.Concatenate(inputs=_plans("concatenate", [self, dataset])).check())
+        first, second = _plans("concatenate", [self, dataset])
+        # A long chain stays flat, or it would overflow the stack.
+        earlier = first.inputs if isinstance(first, combine.Concatenate) else (first,)
+        return Dataset(combine.Concatenate(inputs=(*earlier, second)).check())
 
     def enumerate(self, start: int = 0) -> "Dataset":
         """`(number, element)` pairs."""
@@ -319,7 +330,7 @@ class Dataset:
 
     def unbatch(self) -> "Dataset":
         """The rows of each element."""
-        return self._add(grouping.Unbatch)
+        return Dataset(grouping.unbatch(self.plan))
 
     def rebatch(self, size_or_sizes: int | Sequence[int], drop_remainder: bool = False) -> "Dataset":
         """The same rows in batches of another size, or of several sizes in a cycle."""
@@ -337,7 +348,7 @@ class Dataset:
         """Stacks `size` elements `stride` apart, starting every `shift` (by default `size`) elements."""
         size, stride = check_int("size", size, 1), check_int("stride", stride, 1)
         shift = size if shift is None else check_int("shift", shift, 1)
-        return self._add(grouping.Window, Stack(), bool(drop_remainder), size, shift, stride)
+        return self._add(Window, Stack(), bool(drop_remainder), size, shift, stride)
 
     def bucket_by_sequence_length(
         self,
@@ -359,7 +370,7 @@ class Dataset:
             )
         pad, length_fn = self._pad(padded_shapes, padding_values), _function("length_fn", length_fn)
         return self._add(
-            grouping.Bucket, pad, bool(drop_remainder), length_fn, edges, sizes, bool(pad_to_bucket_boundary)
+            Bucket, pad, bool(drop_remainder), length_fn, edges, sizes, bool(pad_to_bucket_boundary)
         )
 
     def pack(self, length: int) -> "Dataset":
@@ -430,12 +441,12 @@ def _function(user: str, fn: Any) -> Fn:
 
 
 def _plans(user: str, datasets: Iterable[Any]) -> tuple[Node, ...]:
-    listed = [None] if isinstance(datasets, Dataset) else list(datasets)
+    listed: list[Any] = [None] if isinstance(datasets, Dataset) else list(datasets)
     if not all(isinstance(dataset, Dataset) for dataset in listed):
         raise TypeError(f"{user} was given something other than the datasets that it needs.")
     if not listed:
         raise ValueError(f"{user} needs at least one dataset.")
-    return tuple(dataset.plan for dataset in listed)  # type: ignore[union-attr]
+    return tuple(dataset.plan for dataset in listed)
 
 
 def _count(count: Any) -> int | None:

@@ -136,9 +136,9 @@ def forced(
     """A node's elements, computed a block at a time."""
     feed, pace = Feed(node, context, mark), pace or Pace()
     while feed.fill(1):
-        threads = 1 if context.probing or node.batch_axes else context.meter.parallel_calls
+        threads = 1 if context.probing else node.at_once(context.meter)
         count = feed.ready(pace.count(threads))
-        count = feed.fill(threads) if count < threads else count
+        count = count - count % threads or feed.fill(threads)
         mark, start = feed.mark(), perf_counter()
         block = feed.take(count).force()
         pace.update(count, perf_counter() - start, block.nbytes())

@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Records
+from distinput.formats.base import BadRecord, Format, Records, is_damage
 from distinput.formats.files import File
 from distinput.nest import Nest
 from distinput.pipeline import columns
@@ -18,7 +19,7 @@ from distinput.pipeline.blocks import Block, Rows, Table
 from distinput.pipeline.feed import learn_spec
 from distinput.pipeline.hashing import permutation
 from distinput.pipeline.node import Blocks, Context, Node, Size, State
-from distinput.pipeline.origins import Failure, Place, SourceOrigins
+from distinput.pipeline.origins import Failure, Loss, Place, SourceOrigins
 from distinput.pipeline.sources import place_of
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
@@ -42,10 +43,14 @@ class Files(Node):
     def can_cut(self, file: File) -> bool:
         return False
 
+    def divides_among(self, lanes: int) -> bool:
+        """Whether there is something for each of so many lanes to read."""
+        return len(self.files) >= lanes
+
     def splits(self, context: Context) -> list[Split]:
         """What this lane reads in this pass, in order."""
         splits: list[Split] = [(number, 0, None) for number in range(len(self.files))]
-        if self.deal:
+        if self.deal and context.lane:  # The spec is learnt outside any lane.
             share, weights, key = context.share()
             splits = splits[share :: len(weights)] if self.deal == "files" else self._run(share, weights, key)
         if context.file_order and len(splits) > 1:
@@ -86,7 +91,8 @@ class Files(Node):
 
     def identity(self) -> Any:
         # Names are taken below the common folder, so that the data may move.
-        root = os.path.commonprefix([file.path for file in self.files]).rfind("/") + 1
+        paths = [file.path for file in self.files]
+        root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (`commonpath` would rewrite a URL)
         listing = [[file.path[root:], file.size] for file in self.files]
         digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
         return {"source": self.name, "count": len(listing), "digest": digest, "files": listing[:_NAMED_FILES]}
@@ -120,6 +126,13 @@ class FileRecords(Files):
 
     def can_cut(self, file: File) -> bool:
         return self.format.can_cut(file)
+
+    def divides_among(self, lanes: int) -> bool:
+        if lanes not in self._verdicts:  # Counting pieces may read footers, so the answer travels with us.
+            pieces = accumulate(map(self.format.pieces, self.files))
+            enough_files = sum(file.size > 0 for file in self.files) >= lanes
+            self._verdicts[lanes] = enough_files or any(count >= lanes for count in pieces)
+        return self._verdicts[lanes]
 
     def run(self, context: Context, state: State) -> Blocks:
         first, resume = state or (0, None)
@@ -170,19 +183,23 @@ class FileRecords(Files):
                     )
                     yield block, int(read.positions[0])
                 else:
-                    yield self._failed(read, place), None
+                    yield self._failed(read, place, Loss.ELEMENT), None
         except Exception as error:
-            yield self._failed(error, place), None
+            yield self._failed(error, place, Loss.REST if is_damage(error) else Loss.UNKNOWN), None
 
-    def _failed(self, error: Exception, place: Place) -> Block:
+    def _failed(self, error: Exception, place: Place, loss: Loss) -> Block:
         if isinstance(error, BadRecord):
-            failure = Failure(self.name, error.cause, place, error.position)
+            failure = Failure(self.name, error.cause, place, error.position, loss)
         else:
-            failure = Failure(self.name, error, place, None)
+            failure = Failure(self.name, error, place, None, loss)
         return Rows([failure], SourceOrigins(place, np.array([failure.position or 0])), failed=True)
 
     def identity(self) -> Any:
         return super().identity() | {"settings": json.loads(json.dumps(self.format.settings(), default=repr))}
+
+    @cached_property
+    def _verdicts(self) -> dict[int, bool]:
+        return {}
 
     @cached_property
     def exact(self) -> bool:

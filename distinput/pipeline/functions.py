@@ -1,8 +1,7 @@
-"""Operations that apply a function to each element, or drop elements."""
+"""Operations that apply a function to each element."""
 
-import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -10,10 +9,10 @@ import numpy as np
 
 from distinput import nest
 from distinput.nest import Nest
-from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join, without
+from distinput.pipeline.blocks import Block, Concrete, Rows, join
 from distinput.pipeline.calls import call_each, call_vectorized, rowwise
 from distinput.pipeline.columns import Selection
-from distinput.pipeline.feed import Pace, forced, learn_spec
+from distinput.pipeline.feed import learn_spec
 from distinput.pipeline.hashing import mix
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import (
@@ -21,19 +20,12 @@ from distinput.pipeline.node import (
     Context,
     Node,
     Seed,
-    Size,
     State,
     function_name,
-    is_endless,
     stage_name,
 )
 from distinput.pipeline.origins import Failure, Place, SourceOrigins
 from distinput.spec import spec_of, zeros_of
-
-logger = logging.getLogger("distinput")
-
-_PREDICATE_BLOCK = 1024  # A restore runs a predicate again on up to one block.
-_LOGGED_SKIPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +65,9 @@ class Map(Function):
             return call_each(partial(rowwise, self.fn), block, self.stage, self.threads, unpack=False)
         return call_vectorized(self.fn, block, self.stage)
 
+    def at_once(self, meter: Meter) -> int:
+        return max(self.threads, self.input.at_once(meter))
+
     @property
     def keeps_rows(self) -> bool:
         return self.vectorized
@@ -100,10 +95,8 @@ class RandomMap(Map):
 
     def apply(self, block: Concrete, context: Context) -> Concrete:
         key = mix(self.seed.value, self.depth, context.epoch)
-        generators = (
-            {"rng": np.random.Generator(np.random.PCG64(_Keys(key, row)))}
-            for row in block.origins.resolved.keys.tolist()
-        )
+        seeds: Iterator[Any] = (_Keys(key, row) for row in block.origins.resolved.keys.tolist())
+        generators = ({"rng": np.random.Generator(np.random.PCG64(seed))} for seed in seeds)
         return call_each(self.fn, block, self.stage, self.threads, generators)
 
     def identity(self) -> Any:
@@ -145,8 +138,7 @@ class Mapped(Block):
         return self._parent.volume()
 
     def sizes(self) -> np.ndarray | None:
-        by_rows = self._node.vectorized and self._node.batch_axes and not isinstance(self._parent, Concrete)
-        return self._parent.sizes() if by_rows else None
+        return self._parent.sizes() if self._node.vectorized and self._node.batch_axes else None
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         return Mapped(self._parent.cut(elements, starts, stops), self._node, self._context)
@@ -157,100 +149,3 @@ class Mapped(Block):
         if any(b._node is not first._node or b._context.epoch != first._context.epoch for b in blocks):
             return None
         return Mapped(join([block._parent for block in blocks]), first._node, first._context)
-
-
-@dataclass(frozen=True, eq=False)
-class Dropping(Node):
-    """An operation that must compute its input to know which elements to keep."""
-
-    eager: ClassVar[bool] = True
-
-    @property
-    def order_free(self) -> bool:
-        return not self.batch_axes  # Which examples go with a batch depends on how batches were made.
-
-    @cached_property
-    def size(self) -> Size:
-        return self.input.size if is_endless(self.input) or self.input.size == 0 else None
-
-
-@dataclass(frozen=True, eq=False)
-class Filter(Function, Dropping):
-    operation: ClassVar[str] = "filter"
-
-    @property
-    def order_free(self) -> bool:
-        return self.vectorized or not self.batch_axes
-
-    def run(self, context: Context, state: State) -> Blocks:
-        pace = Pace() if self.vectorized else Pace(most=_PREDICATE_BLOCK)
-        for mark, block in forced(self.input, self.upstream(context), state, pace):
-            with context.meter.stage(self.stage):
-                kept = self._keep_rows(block) if self.vectorized and self.batch_axes else self._keep(block)
-            if len(kept):
-                yield mark, kept
-
-    def _keep(self, block: Concrete) -> Block:
-        if self.vectorized:
-            verdicts = call_vectorized(_as_mask(self.fn), block, self.stage)
-        else:
-            block = block.rows()
-            verdicts = call_each(self.fn, block, self.stage)
-        if isinstance(verdicts, Table):
-            return block.take(np.flatnonzero(verdicts.gathered()))
-        listed = verdicts.rows()
-        if not set(map(type, listed.items)) <= {bool, np.bool_}:
-            listed = call_each(bool, Rows(listed.items, block.origins, True), self.stage, unpack=False)
-        keep = np.flatnonzero(np.fromiter(map(bool, listed.items), bool, len(listed)))
-        if not (failed := listed.failures()):
-            return block.take(keep)
-        positions = np.arange(len(block))
-        positions[failed] = len(block) + np.arange(len(failed))
-        return join([block, listed.take(np.array(failed))]).take(positions[keep])
-
-    def _keep_rows(self, block: Concrete) -> Block:
-        def keep(batch: Nest) -> Nest:
-            mask = rowwise(_as_mask(self.fn), batch)
-            return nest.map_leaves(lambda leaf: leaf[mask], batch)
-
-        kept = call_each(keep, block, self.stage, unpack=False)
-        return kept.take(np.flatnonzero(kept.sizes()))
-
-
-@dataclass(frozen=True, eq=False)
-class IgnoreErrors(Dropping):
-    max_errors: int
-
-    def run(self, context: Context, state: State) -> Blocks:
-        start, skipped = state or (None, 0)
-        for mark, block in forced(self.input, self.upstream(context), start):
-            before, kept = [mark, skipped], block
-            if failed := block.failures():
-                items = list(block.elements())
-                dropped = failed[: max(0, self.max_errors - skipped)]
-                for position in dropped[: max(0, _LOGGED_SKIPS - context.meter.skipped)]:
-                    logger.warning("ignore_errors skipped an element: %s", items[position].summary())
-                note = f" (ignore_errors has already skipped its max_errors={self.max_errors})"
-                for position in failed[len(dropped) :]:
-                    items[position] = replace(items[position], note=note)
-                skipped += len(dropped)
-                context.meter.skipped += len(dropped)
-                kept = Rows(items, block.origins, failed=True).take(without(len(block), dropped))
-            if len(kept):
-                yield before, kept
-
-    def describe(self) -> str:
-        return f"ignore_errors({self.max_errors})"
-
-    def identity(self) -> Any:
-        return "ignore_errors"  # The limit may be raised for a resume.
-
-
-def _as_mask(predicate: Callable[..., Any]) -> Callable[..., np.ndarray]:
-    def mask(*arguments: Any) -> np.ndarray:
-        result = np.asarray(predicate(*arguments))
-        if result.ndim != 1 or result.dtype != bool:
-            raise ValueError(f"A vectorized filter must return one bool a row, not {spec_of(result)}.")
-        return result
-
-    return mask

@@ -1,9 +1,7 @@
 """Operations that make batches, and take them apart."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,12 +11,20 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline import columns
 from distinput.pipeline.batches import Batched, Batcher
-from distinput.pipeline.blocks import NO_AXIS, Block, Concrete, Rows, Table, join
-from distinput.pipeline.calls import call_each
+from distinput.pipeline.blocks import NO_AXIS, Block, Concrete, Rows, Table
 from distinput.pipeline.collate import Pad, Stack
-from distinput.pipeline.feed import MAX_BLOCK_ROWS, Feed, ForcedFeed, Mark, forced, moved
-from distinput.pipeline.node import Blocks, Context, Node, Size, State, function_name, is_endless, stage_name
-from distinput.pipeline.origins import Failure, Origins, Place, SourceOrigins
+from distinput.pipeline.feed import MAX_BLOCK_ROWS, Feed, forced
+from distinput.pipeline.meter import Meter
+from distinput.pipeline.node import (
+    Blocks,
+    Context,
+    Node,
+    Size,
+    State,
+    is_endless,
+    size_if_certain,
+)
+from distinput.pipeline.origins import Failure, Place, SourceOrigins
 from distinput.ragged import offsets_of, spans
 from distinput.spec import ArraySpec, zeros_of
 
@@ -37,10 +43,7 @@ class Grouping(Node):
         # Each worker would drop a remainder of its own, and have its own short batches to stack.
         return is_endless(self.input) or not (self.drop_remainder or self.input.batch_axes)
 
-    def upstream(self, context: Context) -> Context:
-        return context._replace(file_order=None) if not self.order_free else context
-
-    def _dropping(self) -> str:
+    def dropping(self) -> str:
         return ", drop_remainder=True" if self.drop_remainder else ""
 
 
@@ -74,12 +77,15 @@ class Batch(Grouping):
                 return
             phase = (phase + len(bounds) - 1) % len(cycle)
 
+    def at_once(self, meter: Meter) -> int:
+        return -(-self.input.at_once(meter) // max(self.sizes))
+
     def _empty(self) -> Nest:
         return zeros_of(self.batch_spec(0), 0)
 
     def describe(self) -> str:
         sizes = self.sizes[0] if len(self.sizes) == 1 else list(self.sizes)
-        return f"{self.operation}({sizes}{self._dropping()})"
+        return f"{self.operation}({sizes}{self.dropping()})"
 
     @cached_property
     def spec(self) -> Nest:
@@ -100,17 +106,14 @@ class Batch(Grouping):
 
 @dataclass(frozen=True, eq=False)
 class Unbatch(Node):
-    @property
-    def eager(self) -> bool:  # type: ignore[override]
-        return not (isinstance(self.input, Batch) and not isinstance(self.input.collate, Pad))
+    """Computes its input to find the rows, so it suits any elements."""
+
+    eager: ClassVar[bool] = True
 
     def run(self, context: Context, state: State) -> Blocks:
-        pairs: Iterator[tuple[State, Any]]
-        if self.eager:
-            pairs = ((mark, _rows_of(block)) for mark, block in forced(self.input, context, state))
-        else:
-            pairs = ((start, block.rows) for start, block in self.input.run(context, state))  # type: ignore[attr-defined]
-        return (pair for pair in pairs if len(pair[1]))
+        for mark, block in forced(self.input, context, state):
+            if len(rows := _rows_of(block)):
+                yield mark, rows
 
     def describe(self) -> str:
         return "unbatch"
@@ -124,13 +127,39 @@ class Unbatch(Node):
 
     @cached_property
     def size(self) -> Size:
-        if not self.eager and isinstance(self.input, Batch) and not self.input.drop_remainder:
-            return self.input.input.size
-        return self.input.size if self.input.size in (0, math.inf) else None
+        return size_if_certain(self.input)
 
     @cached_property
     def batch_axes(self) -> tuple[tuple[int, ...], ...]:
         return self.input.batch_axes[1:]
+
+
+@dataclass(frozen=True, eq=False)
+class UndoBatch(Unbatch):
+    """Straight after a `Batch` that does not pad, the rows are at hand and need not be computed."""
+
+    eager: ClassVar[bool] = False
+
+    def run(self, context: Context, state: State) -> Blocks:
+        for start, block in self.input.run(context, state):
+            assert isinstance(block, Batched)
+            if len(block.rows):
+                yield start, block.rows
+
+    def at_once(self, meter: Meter) -> int:
+        return self.input.input.at_once(meter)
+
+    @cached_property
+    def size(self) -> Size:
+        batch = self.input
+        if not isinstance(batch, Batch) or (batch.drop_remainder and len(batch.sizes) > 1):
+            return size_if_certain(batch)
+        return batch.size and batch.size * batch.sizes[0] if batch.drop_remainder else batch.input.size
+
+
+def unbatch(plan: Node) -> Node:
+    at_hand = isinstance(plan, Batch) and not isinstance(plan.collate, Pad)
+    return (UndoBatch if at_hand else Unbatch)(inputs=(plan,))
 
 
 def _rows_of(block: Concrete) -> Block:
@@ -155,144 +184,3 @@ def _rows_of(block: Concrete) -> Block:
         else:
             items.append(block.origins.failure(position, "unbatch", "The leaves share no first axis."))
     return Rows(items, origins, failed=True, raw=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Window(Grouping):
-    length: int
-    shift: int
-    stride: int
-
-    eager: ClassVar[bool] = True
-    order_free = False
-    batch_axes = ()
-
-    def run(self, context: Context, state: State) -> Blocks:
-        feed = ForcedFeed(self.input, self.upstream(context), state)
-        batcher = Batcher("window", self.collate, context.meter)
-        span = (self.length - 1) * self.stride + 1
-        while feed.fill(1):
-            before = feed.mark()
-            most = max(1, MAX_BLOCK_ROWS // self.length) * self.shift
-            count = feed.fill(feed.ready(most) + span - 1)
-            starts = np.arange(0, max(1, count - span + 1), self.shift)
-            sizes = np.minimum(self.length, -((starts - count) // self.stride))
-            rows = feed.look(count)
-            if count >= span or not self.drop_remainder or rows.failures():
-                index = np.repeat(starts, sizes) + spans(np.zeros_like(sizes), sizes) * self.stride
-                yield before, Batched(rows.take(index), offsets_of(sizes), batcher)
-            feed.advance(feed.fill(len(starts) * self.shift))
-
-    def describe(self) -> str:
-        return f"window({self.length}, shift={self.shift}, stride={self.stride}{self._dropping()})"
-
-    @cached_property
-    def spec(self) -> Nest:
-        return self.batch_spec(self.length if self.drop_remainder else None)
-
-    @cached_property
-    def size(self) -> Size:
-        rows = self.input.size
-        if rows is None or rows == math.inf:
-            return rows
-        last = (self.length - 1) * self.stride if self.drop_remainder else 0
-        return len(range(0, int(rows) - last, self.shift))
-
-
-class _Open:
-    """A bucket that is filling."""
-
-    def __init__(self, mark: Mark, first: int):
-        self.mark = mark
-        self.first = first
-        self.items: list[Any] = []
-        self.origins: list[tuple[Origins, int]] = []
-
-    def rows(self) -> Rows:
-        origins = self.origins
-
-        def resolve() -> Any:
-            return Origins.join([block.take(slice(row, row + 1)) for block, row in origins]).resolved
-
-        return Rows(self.items, Origins(resolve))
-
-
-@dataclass(frozen=True, eq=False)
-class Bucket(Grouping):
-    collate: Pad
-    length_fn: Callable[..., Any]
-    boundaries: tuple[int, ...]
-    batch_sizes: tuple[int, ...]
-    to_boundary: bool
-
-    eager: ClassVar[bool] = True
-    calls_user: ClassVar[bool] = True
-    keeps_rows = True
-
-    def run(self, context: Context, state: State) -> Blocks:
-        # The state names each open bucket's first element; a restore reads on from the oldest.
-        start, number, firsts, resume_at = state or (None, 0, [None] * len(self.batch_sizes), 0)
-        stage = stage_name("bucket_by_sequence_length", self.length_fn)
-        widths = [edge - 1 if self.to_boundary else None for edge in self.boundaries] + [None]
-        batchers = [Batcher(stage, replace(self.collate, width=width), context.meter) for width in widths]
-        batchers = batchers if self.to_boundary else batchers[:1] * len(batchers)
-        buckets: list[_Open | None] = [None] * len(batchers)
-
-        def position(mark: Mark) -> State:
-            oldest = min(filter(None, buckets), key=lambda each: each.first, default=_Open(mark, number))
-            return [oldest.mark, oldest.first, [each and each.first for each in buckets], number]
-
-        def close(which: int) -> Block:
-            bucket, buckets[which] = buckets[which], None
-            assert bucket is not None
-            return Batched(bucket.rows(), np.array([0, len(bucket.items)]), batchers[which])
-
-        end = start
-        for mark, block in forced(self.input, self.upstream(context), start):
-            before, full = state if number < resume_at else position(mark), []
-            with context.meter.stage(stage):
-                block = block.rows()
-                lengths = call_each(self._bucket_of, block, stage).items
-                for row, (element, which) in enumerate(zip(block.elements(), lengths, strict=True)):
-                    number += 1
-                    if type(which) is Failure:
-                        if number > resume_at:
-                            full.append(Rows([which], block.origins.take(slice(row, row + 1)), failed=True))
-                        continue
-                    if number <= resume_at and (firsts[which] is None or number <= firsts[which]):
-                        continue
-                    bucket = buckets[which] = buckets[which] or _Open(moved(mark, row), number - 1)
-                    bucket.items.append(element)
-                    bucket.origins.append((block.origins, row))
-                    if len(bucket.items) == self.batch_sizes[which]:
-                        full.append(close(which))
-            end = moved(mark, len(block))
-            if full:
-                yield before, join(full)
-        if not self.drop_remainder and any(buckets):
-            before = position(end)
-            yield before, join([close(which) for which, bucket in enumerate(buckets) if bucket])
-
-    def _bucket_of(self, *arguments: Any) -> int:
-        length = self.length_fn(*arguments)
-        which = bisect_right(self.boundaries, length)
-        if self.to_boundary and which == len(self.boundaries):
-            raise ValueError(f"With pad_to_bucket_boundary, a length of {length} has no boundary above it.")
-        return which
-
-    def describe(self) -> str:
-        padding = ", pad_to_bucket_boundary=True" if self.to_boundary else ""
-        arguments = f"{function_name(self.length_fn)}, {list(self.boundaries)}, {list(self.batch_sizes)}"
-        return f"bucket_by_sequence_length({arguments}{padding}{self._dropping()})"
-
-    @cached_property
-    def spec(self) -> Nest:
-        return self.batch_spec(None)
-
-    @cached_property
-    def size(self) -> Size:
-        return self.input.size if self.input.size in (0, math.inf) else None
-
-    @cached_property
-    def batch_axes(self) -> tuple[tuple[int, ...], ...]:
-        return (self.batch_sizes, *self.input.batch_axes)

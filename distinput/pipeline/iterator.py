@@ -43,6 +43,7 @@ class DatasetIterator(GetNext):
     def __init__(self, plan: Node, epoch: int, on_load: Callable[[Node, int], None]):
         self._on_load = on_load
         self._meter = Meter()
+        self._writer: checkpoint.Writer | None = None
         self._start(plan, epoch, [None, 0], 0)
 
     def __iter__(self) -> "DatasetIterator":
@@ -92,7 +93,7 @@ class DatasetIterator(GetNext):
         self._runs: Iterator[tuple[Mark, Any]] | None = None
         self._failures = 0  # raised since the last element: a checkpoint does not count them as consumed
         self._ended = False
-        self._writer: checkpoint.Writer | None = None
+        self._writer = None
 
     def _refill(self) -> Nest:
         if self._ended:

@@ -12,7 +12,7 @@ class Meter:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.skipped = 0
         self.file: str | None = None
-        self.parallel_calls = 1  # Blocks must be at least this long to keep every thread busy.
+        self.parallel_calls = 1  # the most threads of any map so far, those inside a flat_map included
         self.on_open: Callable[[str], None] | None = None
         self._stages: list[str] = []
         self._since = 0.0

@@ -13,7 +13,8 @@ from distinput.pipeline.calls import call
 from distinput.pipeline.feed import Feed, Mark, forced, learn_spec, moved
 from distinput.pipeline.functions import Function
 from distinput.pipeline.hashing import mix
-from distinput.pipeline.node import Blocks, Context, Node, Seed, State, with_seeds_from
+from distinput.pipeline.meter import Meter
+from distinput.pipeline.node import Blocks, Context, Node, Seed, Size, State, size_if_certain, with_seeds_from
 from distinput.pipeline.origins import Failure, Origins
 
 
@@ -46,7 +47,6 @@ class FlatMap(Function):
     operation: ClassVar[str] = "flat_map"
     eager: ClassVar[bool] = True
     exact = False
-    size = None
     batch_axes = ()
 
     def run(self, context: Context, state: State) -> Blocks:
@@ -56,6 +56,13 @@ class FlatMap(Function):
             for inner, block in plan.run(inner_context, inner_state):
                 yield [outer.mark, inner], block
             inner_state = None
+
+    def at_once(self, meter: Meter) -> int:
+        return meter.parallel_calls
+
+    @cached_property
+    def size(self) -> Size:
+        return size_if_certain(self.input)
 
     @cached_property
     def spec(self) -> Nest:
@@ -100,6 +107,7 @@ class Interleave(FlatMap):
         return f"{super().identity()} by {self.cycle_length} x {self.block_length}"
 
     def run(self, context: Context, state: State) -> Blocks:
+        saved: dict[str, Any]
         start, first, opened, turn, taken, saved = state or (None, 0, 0, 0, 0, {})
         outers = enumerate(self._outers(context, start), first)
         slots: list[Slot | None] = [None] * self.cycle_length

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 from distinput import nest
-from distinput.errors import check_int
+from distinput.errors import CheckpointError, check_int
 from distinput.nest import Nest
 from distinput.pipeline.blocks import Block
 from distinput.pipeline.hashing import mix
@@ -123,6 +123,10 @@ class Node(ABC):
         """For each leading axis that batching added, the sizes of a full batch."""
         return self.input.batch_axes if self.inputs else ()
 
+    def at_once(self, meter: Meter) -> int:
+        """How many of its elements must be computed together to keep every map's threads busy."""
+        return 1 if self.eager or not self.inputs else max(node.at_once(meter) for node in self.inputs)
+
     def upstream(self, context: Context) -> Context:
         return context if self.order_free or not context.file_order else context._replace(file_order=None)
 
@@ -147,7 +151,11 @@ def drawn_seeds(plan: Node) -> list[int]:
 
 def with_seeds(plan: Node, seeds: Sequence[int]) -> Node:
     """`plan` with `seeds` in place of its `drawn_seeds`."""
-    changes = {Seed(old, True): new for old, new in zip(drawn_seeds(plan), seeds, strict=True) if old != new}
+    if len(drawn := drawn_seeds(plan)) != len(seeds):
+        raise CheckpointError(
+            f"The checkpoint holds {len(seeds)} drawn seeds, and this dataset draws {len(drawn)}."
+        )
+    changes = {Seed(old, True): new for old, new in zip(drawn, seeds, strict=True) if old != new}
 
     def reseed(node: Any) -> Node:
         seed = getattr(node, "seed", None)
@@ -164,6 +172,11 @@ def with_seeds_from(plan: Node, seed: int) -> Node:
 
 def is_endless(node: Node) -> bool:
     return node.size == math.inf
+
+
+def size_if_certain(node: Node) -> Size:
+    """The size of an operation that makes an unknown number of elements from each of `node`'s."""
+    return node.size if node.size in (0, math.inf) else None
 
 
 def function_name(fn: Callable[..., Any]) -> str:

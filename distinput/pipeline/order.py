@@ -148,6 +148,8 @@ class Hint(Positional):
     size = None
 
     def run(self, context: Context, state: State) -> Blocks:
+        if context.probing:
+            return self.input.run(context, state)
         raise ShardingError("This pipeline has a SHARD_HINT, so it runs only under AutoShardPolicy.HINT.")
 
     def describe(self) -> str:

@@ -1,7 +1,8 @@
 """Where elements came from: this names a bad record, and keys `random_map`."""
 
+import enum
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -70,6 +71,14 @@ class SourceOrigins(Origins):
         return SourceOrigins(self._place, select(self._positions, selection))
 
 
+class Loss(enum.IntEnum):
+    """What skipping a failure would lose."""
+
+    ELEMENT = enum.auto()
+    REST = enum.auto()  # of its file or generator
+    UNKNOWN = enum.auto()  # It depends on the moment or on the plan, so it is never skipped.
+
+
 @dataclass(frozen=True, eq=False)
 class Failure:
     """Stands in for an element that could not be made.
@@ -82,6 +91,7 @@ class Failure:
     cause: BaseException | str
     place: Place
     position: int | None
+    loss: Loss = Loss.ELEMENT
     note: str = ""
 
     def summary(self, worker: int | None = None) -> str:
@@ -106,3 +116,8 @@ class Failure:
             return self.place.locate(self.position)
         except Exception:  # Locating reads the file again, and the file may be what failed.
             return f"position {self.position}"
+
+
+def gravest(failures: Iterable[Failure]) -> Failure:
+    """The one to stand for several: the first, unless that would hide a greater loss."""
+    return max(failures, key=lambda failure: failure.loss)

@@ -1,6 +1,5 @@
 """Joining sequences and cutting them into packs of one length."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ from distinput.nest import Nest
 from distinput.pipeline import columns
 from distinput.pipeline.blocks import Block, Rows, Table, join, without
 from distinput.pipeline.feed import ForcedFeed
-from distinput.pipeline.node import Blocks, Context, Node, Size, State, describe_spec
+from distinput.pipeline.node import Blocks, Context, Node, Size, State, describe_spec, size_if_certain
 from distinput.pipeline.origins import Failure
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
@@ -93,7 +92,7 @@ class Pack(Node):
 
     @cached_property
     def size(self) -> Size:
-        return self.input.size if self.input.size in (0, math.inf) else None
+        return size_if_certain(self.input)
 
 
 def _tokens_of(block: Any) -> tuple[np.ndarray, np.ndarray, dict[int, Failure]]:

@@ -1,9 +1,9 @@
 """Sources that are not streams of records in files."""
 
-import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -18,7 +18,7 @@ from distinput.nest import Nest
 from distinput.pipeline import columns
 from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join_indices, join_origins
 from distinput.pipeline.calls import call_each
-from distinput.pipeline.columns import Index, Selection, as_array, select
+from distinput.pipeline.columns import Index, Selection, as_array, copy_value, select
 from distinput.pipeline.feed import Pace, learn_spec
 from distinput.pipeline.hashing import mix
 from distinput.pipeline.meter import Meter
@@ -32,7 +32,7 @@ from distinput.pipeline.node import (
     function_name,
     stage_name,
 )
-from distinput.pipeline.origins import Failure, Origins, Place, SourceOrigins
+from distinput.pipeline.origins import Failure, Loss, Origins, Place, SourceOrigins
 from distinput.spec import ArraySpec
 
 
@@ -187,16 +187,12 @@ class FromSequence(Indexable):
     def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
         stage, rows = f"from_sequence({type(self.sequence).__name__})", as_array(index).tolist()
         with meter.stage(stage):
-            if type(self.sequence) in (list, tuple, np.ndarray):
-                # These hand out what they store, and a function may change its argument in place.
-                return Rows([copy_value(self.sequence[row]) for row in rows], origins, raw=True)
             if hasattr(self.sequence, "__getitems__"):
-                try:
+                with suppress(Exception):  # One at a time finds the row at fault.
                     if len(items := list(self.sequence.__getitems__(rows))) == len(rows):
-                        return Rows(items, origins, raw=True)
-                except Exception:
-                    pass  # One at a time finds the row at fault.
-            return call_each(self.sequence.__getitem__, Rows(rows, origins), stage)
+                        return Rows(items, origins, raw=True, shared=True)
+            loaded = call_each(self.sequence.__getitem__, Rows(rows, origins), stage)
+            return Rows(loaded.items, origins, loaded.failed, raw=True, shared=True)
 
     def describe(self) -> str:
         return f"from_sequence({type(self.sequence).__name__} of {self.length})"
@@ -233,7 +229,7 @@ class FromGenerator(Node):
                         if perf_counter() - start > 0.02:
                             break
                 except Exception as error:
-                    items.append(Failure(stage, error, place, position + len(items)))
+                    items.append(Failure(stage, error, place, position + len(items), Loss.REST))
                     failed = True
             if not items:
                 return
@@ -250,18 +246,3 @@ class FromGenerator(Node):
     @cached_property
     def spec(self) -> Nest:
         return learn_spec(self)
-
-
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, Failure, *np.sctypeDict.values()})
-
-
-def copy_value(value: Any) -> Any:
-    kind = type(value)
-    if kind in _IMMUTABLE:
-        return value
-    if kind is np.ndarray:
-        return value.copy()
-    if isinstance(value, dict | tuple):
-        return nest.map_leaves(copy_value, value)
-    leaf = columns.as_leaf(value)
-    return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray) or hasattr(leaf, "offsets") else leaf

@@ -15,6 +15,7 @@ class InputContext:
         size, spare = divmod(check_int("global_size", global_size, 1), self.num_replicas_in_sync)
         if spare:
             raise ValueError(
-                f"The global batch size {global_size} is not divisible by {self.num_replicas_in_sync} replicas."
+                f"The global batch size {global_size} is not divisible "
+                f"by {self.num_replicas_in_sync} replicas."
             )
         return size

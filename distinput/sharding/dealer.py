@@ -53,12 +53,15 @@ class Dealer:
         element = route.element_at(position.step)
         mark = position.mark(0 if route.method.one_sequence else route.lane, element)
         feed = Feed(self.plan, Context(self.meter, position.epoch), mark)
+        snapshot = None
         while feed.fill(1):
             unit = route.period_elements
-            least = unit * (1 if self.plan.batch_axes else self.meter.parallel_calls)
+            threads = self.plan.at_once(self.meter)
+            least = unit * threads * (route.turns if threads > 1 and route.method.one_sequence else 1)
             ready = feed.ready(self.pace.count(least))
             count = ready - ready % least or feed.fill(least)
-            snapshot, start = checkpoint.snapshot(feed.mark(), element), perf_counter()
+            # Taken before any elements that were other lanes': a checkpoint may fall among them.
+            snapshot, start = snapshot or checkpoint.snapshot(feed.mark(), element), perf_counter()
             numbers = np.arange(element, element + count)[route.owned(element)]
             block = feed.take(count).take(route.owned(element))
             element += -(-count // unit) * unit
@@ -74,6 +77,7 @@ class Dealer:
                 return
             self.pace.update(count, perf_counter() - start, sum(each.block.nbytes() for each in values))
             yield Dealing(snapshot, values, route.step_of(element))
+            snapshot = None
 
     def _deal(
         self, block: Block, numbers: np.ndarray, first: int

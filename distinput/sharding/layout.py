@@ -101,7 +101,7 @@ class Route:
         done = self._rows_done(numbers, sizes, batch)
         shares = self._shares(numbers, sizes - done, batch)
         stops = shares.cumsum(axis=1) + done[:, None]
-        elements, seats = np.indices(shares.shape)
+        elements, seats = np.indices(list(shares.shape))
         if self.method.one_sequence:
             steps, replicas = numbers[elements], seats
         else:

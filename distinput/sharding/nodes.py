@@ -19,6 +19,9 @@ class Dealt(Node):
     order_free = False
 
     def run(self, context: Context, state: State) -> Blocks:
+        if context.lane is None:  # The spec is learnt outside any lane.
+            yield from self.input.run(context, state)
+            return
         mark, position = state or (None, 0)
         share, weights, key = context.share()
         *_, first, stop = offsets_of(weights[: share + 1])

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 from distinput.errors import ShardingError, check_int
 from distinput.pipeline import order
-from distinput.pipeline.cache import Cache
 from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.dropping import Filter
 from distinput.pipeline.explain import explain
-from distinput.pipeline.file_source import FileRecords, Files
-from distinput.pipeline.functions import Filter
-from distinput.pipeline.grouping import Grouping, Window
-from distinput.pipeline.nested import FlatMap
+from distinput.pipeline.file_source import Files
+from distinput.pipeline.grouping import Grouping
 from distinput.pipeline.node import Lane, Node
 from distinput.pipeline.options import AutoShardPolicy
-from distinput.pipeline.sources import FromGenerator
+from distinput.pipeline.window import Window
 from distinput.sharding.nodes import Dealt, Shard
+from distinput.sharding.reasons import division, obstacles, repeated_work
+from distinput.sharding.shares import by_files, by_shares
 
 
 class Method(enum.Enum):
@@ -83,14 +83,14 @@ def choose(plan: Node, workers: int, policy: AutoShardPolicy, splits_batches: bo
         return Sharding(policy, Method.ROWS, "Not sharded: there is one worker.")
     _check_hints(plan, policy)
     notes: list[str] = []
-    if policy is AutoShardPolicy.AUTO and _pays(shares := _shares(plan, workers)):
-        method, notes = Method.SHARES, _notes(shares, workers)
+    if policy is AutoShardPolicy.AUTO and _shares_save_work(shares := by_shares(plan, workers)):
+        method, notes = Method.SHARES, division(shares, workers)
     elif policy in (AutoShardPolicy.AUTO, AutoShardPolicy.DATA):
         method = in_sequence(plan) if splits_batches else Method.ROWS
-        notes = _repeated(plan, None) + (_obstacles(plan, workers) if policy is AutoShardPolicy.AUTO else [])
+        notes = repeated_work(plan) + (obstacles(plan, workers) if policy is AutoShardPolicy.AUTO else [])
     elif policy is AutoShardPolicy.FILE:
         method = Method.FILES
-        _files(plan, workers)
+        by_files(plan, workers)
     else:
         method = Method[policy.name]
     summary = f"Sharded over {workers} workers under {policy.name}, {_MEANINGS[method]}."
@@ -106,9 +106,9 @@ def rewrite(plan: Node, method: Method, lane: Lane) -> Node:
     """The plan that `lane` runs."""
     count = len(lane.weights)
     if method is Method.SHARES:
-        return Shard(lane._replace(rotates=True), "", "", inputs=(_shares(plan, count),))
+        return Shard(lane._replace(rotates=True), "", "", inputs=(by_shares(plan, count),))
     if method is Method.FILES:
-        return Shard(lane, "", "", inputs=(_files(plan, count, lane.number),))
+        return Shard(lane, "", "", inputs=(by_files(plan, count, lane.number),))
     count, number = (count, lane.number) if method is Method.HINT else (1, 0)
     return plan.rewrite(lambda n: order.shard(n.input, count, number) if isinstance(n, order.Hint) else n)
 
@@ -136,35 +136,22 @@ def _check_hints(plan: Node, policy: AutoShardPolicy) -> None:
         raise ShardingError("The pipeline has two hints in a row, so most examples would reach no worker.")
 
 
-def _shares(node: Node, workers: int, opened: bool = False) -> Node:
-    """`node` for a lane, cut as near the sources as keeps the examples. `opened` is below a flat_map."""
-    if isinstance(node, Files):
-        if (opened or isinstance(node, FileRecords)) and _divides(node, workers):
-            return replace(node, deal="bytes")
-    elif node.inputs and node.order_free and not _opens_too_few(node, workers):
-        opened = opened or isinstance(node, FlatMap)
-        return node.with_inputs([_shares(each, workers, opened) for each in node.inputs])
-    return Dealt(inputs=(node,))
-
-
-def _divides(source: Files, workers: int) -> bool:
-    return len(source.files) >= workers or any(map(source.can_cut, source.files))
-
-
-def _opens_too_few(node: Node, workers: int) -> bool:
-    return isinstance(node, FlatMap) and node.input.size is not None and node.input.size < workers
-
-
-def _pays(node: Node, computed: bool = False) -> bool:
-    """Whether shares save work over keeping the one-process order. `computed` is below an eager operation."""
-    if isinstance(node, Files):
+def _shares_save_work(shares: Node) -> bool:
+    """Whether `shares` divides work that every worker would do in full to follow the one-process order."""
+    divided = _within_share(shares)
+    if any(isinstance(node, Files) for node in divided):
         return True
-    if isinstance(node, Dealt):
-        return computed and any(each.calls_user for each in _lazy_part(node.input))
+    # An eager operation computes all its input, and so runs the functions that would have been lazy.
+    eager = [node for node in divided if node.eager]
+    forced = [each for node in eager for upstream in node.inputs for each in _lazy_part(upstream)]
     # A predicate straight over cheap rows is repeated, for the sake of the order. Nothing else is.
-    if node.calls_user and (computed or node.eager) and not isinstance(node, Filter):
-        return True
-    return any(_pays(each, computed or node.eager) for each in node.inputs)
+    return any(node.calls_user and not isinstance(node, Filter) for node in eager + forced)
+
+
+def _within_share(node: Node) -> list[Node]:
+    """The operations that see only the lane's share."""
+    below = () if isinstance(node, Dealt) else node.inputs
+    return [node, *(each for upstream in below for each in _within_share(upstream))]
 
 
 def _lazy_part(node: Node) -> list[Node]:
@@ -179,71 +166,3 @@ def _needs_whole_batches(node: Node) -> bool:
     if node.inputs and node.keeps_rows and node.batch_axes:
         return any(map(_needs_whole_batches, node.inputs))
     return any(each.calls_user for each in _lazy_part(node))
-
-
-def _repeated(node: Node, obstacle: Node | None) -> list[str]:
-    """The work that every worker does in full, when elements are picked above `node`."""
-    notes = []
-    if isinstance(node, FileRecords):
-        notes.append(f"Every worker reads all of {node.describe()}.")
-    elif isinstance(node, FromGenerator):
-        notes.append(f"Every worker runs all of {node.describe()}: a generator cannot skip ahead.")
-    elif node.calls_user and (node.eager or obstacle):
-        cause = obstacle or node
-        notes.append(f"Every worker runs all of {node.describe()}: {cause.describe()} is in the way.")
-    below = obstacle or (node if node.eager else None)
-    return [note for each in node.inputs for note in _repeated(each, below)] + notes
-
-
-def _obstacles(node: Node, workers: int) -> list[str]:
-    """Why no share can be cut further toward the sources."""
-    if isinstance(node, FileRecords) and not _divides(node, workers):
-        return [f"{node.describe()} has fewer files than workers, and they cannot be cut."]
-    if _opens_too_few(node, workers):
-        return [f"{node.describe()} is in the way: it opens fewer datasets than there are workers."]
-    if node.inputs and not node.order_free:
-        if not _repeated(node, None):
-            return []
-        note = f"{node.describe()} is in the way: on a share of its input it would keep other examples."
-        if isinstance(node, Grouping) and node.drop_remainder:
-            note += ' To read less, leave out drop_remainder and distribute with remainder="pad" or "drop".'
-        return [note]
-    return [note for each in node.inputs for note in _obstacles(each, workers)]
-
-
-def _notes(node: Node, workers: int, endless: bool = False) -> list[str]:
-    if isinstance(node, Files):
-        unit = "runs of bytes, cut between records" if any(map(node.can_cut, node.files)) else "whole files"
-        return [f"{node.describe()} is divided evenly by size, into {unit}."]
-    if isinstance(node, Dealt):
-        dealt = f"The elements of {node.input.describe()} are dealt among the workers."
-        return [dealt, *_repeated(node.input, None), *_obstacles(node.input, workers)]
-    endless = endless or (isinstance(node, order.Repeat) and node.count is None)
-    notes = [note for each in node.inputs for note in _notes(each, workers, endless)]
-    if endless and isinstance(node, Cache):
-        notes.append("Shares move on with each pass of repeat(), so every worker comes to cache everything.")
-    return notes
-
-
-def _files(node: Node, workers: int, number: int = 0) -> Node:
-    if isinstance(node, FlatMap) and _repeats_a_listing(node.input):
-        # tf.data deals the repeated names, so that few files can still serve many workers.
-        if node.input.size is None or node.input.size >= workers:
-            return node.with_inputs([order.shard(node.input, workers, number)])
-    if isinstance(node, Files):
-        if len(node.files) < workers:
-            raise ShardingError(
-                f"FILE needs a file for each of {workers} workers, but {node.describe()} has "
-                f"{len(node.files)}. AUTO can cut files."
-            )
-        return replace(node, deal="files")
-    if not node.inputs:
-        raise ShardingError(f"FILE needs sources that are files, and {node.describe()} is not. Use AUTO.")
-    inputs = [_files(each, workers, number) for each in node.inputs]
-    if not node.order_free:
-        raise ShardingError(f"FILE would change which examples {node.describe()} keeps. Use AUTO.")
-    return node.with_inputs(inputs)
-
-
-def _repeats_a_listing(node: Node) -> bool:
-    return isinstance(node, order.Repeat) and type(node.input) is Files
