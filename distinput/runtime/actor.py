@@ -1,5 +1,7 @@
 """What workers and buffers have in common: they die, come back empty, and are given their jobs again."""
 
+import functools
+import inspect
 import secrets
 from typing import Any, Generic, TypeVar
 
@@ -7,7 +9,30 @@ from distinput.errors import DistinputError
 from distinput.runtime.link import Link, allow_blocking_calls
 from distinput.runtime.waiting import Signal
 
+Actor = TypeVar("Actor")
 State = TypeVar("State")
+
+
+def returns_errors(actor_class: type[Actor]) -> type[Actor]:
+    """Makes an actor's methods return our errors, for `Link` to raise.
+
+    Ray prints a raised error that nobody has asked for, and many calls are left unanswered on purpose.
+    """
+
+    def returning(method: Any) -> Any:
+        @functools.wraps(method)
+        async def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                return await method(*arguments, **keywords)
+            except DistinputError as error:
+                return error.with_traceback(None)
+
+        return wrapper
+
+    for name, method in inspect.getmembers(actor_class, inspect.iscoroutinefunction):
+        if not name.startswith("_"):
+            setattr(actor_class, name, returning(method))
+    return actor_class
 
 
 class Restartable(Generic[State]):

@@ -15,10 +15,10 @@ import numpy as np
 
 from distinput.errors import DistinputError
 from distinput.pipeline.checkpoint import Position
-from distinput.runtime.actor import Restartable
+from distinput.runtime.actor import Restartable, returns_errors
 from distinput.runtime.collective import Collective
 from distinput.runtime.feeder import BufferStatus, Feeder
-from distinput.runtime.link import Link
+from distinput.runtime.link import Link, raised
 from distinput.runtime.messages import POLL_SECONDS, Fetch, Job, News, Order, Reader, Stop, Timing
 from distinput.runtime.schedule import Exit, Schedule
 from distinput.runtime.waiting import Hub
@@ -34,6 +34,7 @@ class Installed:
     flushed: int = 0  # the last incarnation that dropped everything
 
 
+@returns_errors
 class DeviceBuffer(Restartable[Installed]):
     def __init__(self, link: Link, number: int, backend: str):
         super().__init__(link, number)
@@ -173,7 +174,7 @@ class DeviceBuffer(Restartable[Installed]):
         self, loop: asyncio.AbstractEventLoop, job: str, key: tuple[float, int], vector: np.ndarray
     ) -> Any:
         if self._number == 0:
-            return asyncio.run_coroutine_threadsafe(self.exchange(job, key, 0, vector), loop).result()
+            return raised(asyncio.run_coroutine_threadsafe(self.exchange(job, key, 0, vector), loop).result())
         return self._link.ask(
             "exchange", job, key, self._number, vector, cancelled=lambda: job not in self._jobs
         )

@@ -13,7 +13,7 @@ from ray.exceptions import ActorUnavailableError, RayActorError
 from distinput.errors import DistinputError
 from distinput.runtime.agreement import agree, say_goodbye
 from distinput.runtime.collective import Collective
-from distinput.runtime.link import Call, Cancelled, Link
+from distinput.runtime.link import Call, Cancelled, Link, raised
 from distinput.runtime.messages import (
     NEVER,
     POLL_SECONDS,
@@ -27,6 +27,7 @@ from distinput.runtime.messages import (
     Release,
     Served,
     Stop,
+    Terms,
     Timing,
     identity,
 )
@@ -225,7 +226,7 @@ class Feeder:
                     if (run := track.chunks.get(lane))
                 ],
                 self._released.pop(number, []),
-                *self._terms(),
+                self._terms(),
             )
             held = self._held(lane)
             reply = asyncio.wrap_future(self._link.actor("worker", number).pull.remote(request).future())
@@ -234,7 +235,7 @@ class Feeder:
             if self.order is not order:
                 continue
             try:
-                pulled = reply.result()
+                pulled = raised(reply.result())
             except ActorUnavailableError:  # Chunks may have gone with the reply, so all must start again.
                 await self._link.deliver(self._link.call("worker", number, "ready"))
                 await self._link.deliver(
@@ -264,20 +265,20 @@ class Feeder:
         return reply.done() or self.order is not order
 
     def _has_news(self, request: Pull, order: Order, held: int, full: bool) -> bool:
-        if self.order is not order or self._terms() != (request.begun, request.stops):
+        terms = self._terms()
+        if self.order is not order or (terms.begun, terms.stops) != (
+            request.terms.begun,
+            request.terms.stops,
+        ):
             return True
-        return full and self._held(request.lane) < held
+        return full and (self._held(request.lane) < held or terms.first != request.terms.first)
 
     def _held(self, lane: int) -> int:
         return sum(len(track.chunks.get(lane, ())) for track in self.tracks.values())
 
-    def _terms(self) -> tuple[int, dict[int, float]]:
-        """How many turns have begun, and the step at which each that is cut short ends."""
-        turns = range(min([*self.tracks, self._news.begun]), self._news.begun)
-        stops = {turn: stop.step for turn in turns if (stop := self._news.stop(turn))}
-        return self._news.begun, stops | {
-            turn: 0 for turn, track in self.tracks.items() if track.ending and track.ending.error
-        }
+    def _terms(self) -> Terms:
+        first = self._agreeing.turn if self._agreeing else NEVER
+        return Terms(first, self._news.begun, {turn: stop.step for turn, stop in self._news.stops.items()})
 
     async def _agree(self) -> None:
         collective = self._collective

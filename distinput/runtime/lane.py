@@ -13,7 +13,7 @@ import numpy as np
 from distinput.errors import DataError, DistinputError
 from distinput.pipeline.checkpoint import Position
 from distinput.pipeline.meter import Meter
-from distinput.runtime.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled
+from distinput.runtime.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Terms
 from distinput.runtime.packing import pack
 from distinput.runtime.slots import SlotPool
 from distinput.runtime.waiting import Signal
@@ -38,7 +38,7 @@ class Lane:
         self._loop = asyncio.get_running_loop()
         self._produced = Signal()
         self._lock = threading.Condition()
-        self._pull = Pull(job.id, 0, 0, 0, None, [], [], 0, {})
+        self._pull = Pull(job.id, 0, 0, 0, None, [], [], Terms(0, 0, {}))
         self._ready: list[Chunk] = []
         self._sent: list[Chunk] = []
         self._due = NEVER  # when `_ready` is to be sent
@@ -46,6 +46,7 @@ class Lane:
         self._full_since: float | None = None
         self._serial = 0
         self._since = 0.0
+        self._turn = (0, 0)  # the one being made, and what was skipped before it
         self._budget = 0
         self.meter = Meter()
         self.nbytes = 0
@@ -62,9 +63,15 @@ class Lane:
         since = self._full_since
         return self.full_seconds + (monotonic() - since if since else 0)
 
+    @property
+    def skipped(self) -> int:
+        """What `ignore_errors` has dropped, less what it dropped while reading ahead into the next epoch."""
+        turn, before = self._turn
+        return self.meter.skipped if turn < self._pull.terms.begun else before
+
     def stop(self) -> None:
         with self._lock:
-            self._pull = self._pull._replace(incarnation=2**63)
+            self._pull, self._awaited = self._pull._replace(incarnation=2**63), bool
             self._lock.notify_all()
         self._produced.notify()
 
@@ -123,12 +130,13 @@ class Lane:
         dealer = partial(self._make_dealer, order.layout, lane, position.seeds, meter, self._budget)
         with suppress(_Superseded):
             while True:
+                self._turn = (turn, meter.skipped)
                 self._run_epoch(dealer, order.incarnation, turn, position)
                 turn, position = turn + 1, position.next_epoch()
                 self._wait(order.incarnation, partial(self._may_begin, turn) if goes_on else bool)
 
     def _may_begin(self, turn: int) -> bool:
-        return turn <= self._pull.begun
+        return turn <= self._pull.terms.begun
 
     def _run_epoch(
         self, make_dealer: Callable[[], Dealer], incarnation: int, turn: int, position: Position
@@ -136,7 +144,7 @@ class Lane:
         step, size = position.step, 0
 
         def stopped() -> bool:
-            return step >= self._pull.stops.get(turn, NEVER)
+            return not self._pull.terms.wants(turn, step)
 
         def has_room() -> bool:
             held = self._sent[-2:] + self._ready
@@ -150,7 +158,7 @@ class Lane:
             for dealing in () if stopped() else dealer.run(position):
                 with dealer.meter.stage("delivery"):
                     parts = self._pack(dealing)
-                error = dealing.failure and dealing.failure.error(self._worker)
+                error = dealing.failure.error(self._worker) if dealing.failure else None
                 size = sum(part.region.size for part in parts)
                 end = max((int(each.steps[-1]) + 1 for each in dealing.values), default=step)
                 self._offer(

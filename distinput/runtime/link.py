@@ -8,7 +8,7 @@ from time import monotonic, sleep
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayActorError, RayError
 
 from distinput.errors import DistinputError, StallError, WorkerError
 from distinput.runtime import embedded
@@ -66,6 +66,7 @@ class Link:
         stalled: Callable[[list[int]], str] | None = None,
         cancelled: Callable[[], bool] = bool,
         grace: float = 0.0,
+        large: bool = False,
     ) -> list[Any]:
         """Make the calls, again if their actor is restarted, and return the results.
 
@@ -76,15 +77,15 @@ class Link:
         while (position := len(results)) < len(refs):
             self.check()
             try:
-                results.append(ray.get(refs[position], timeout=_CHECK_SECONDS))
-                continue
+                # A `get` that times out would start a transfer from another node all over again.
+                if not large or ray.wait([refs[position]], timeout=_CHECK_SECONDS)[0]:
+                    results.append(raised(ray.get(refs[position], timeout=_CHECK_SECONDS)))
+                    continue
             except GetTimeoutError:
                 pass
             except ActorUnavailableError:
                 sleep(RETRY_SECONDS)
                 refs[position] = calls[position]()
-            except RayTaskError as error:
-                raise (error.cause if isinstance(error.cause, DistinputError) else error) from None
             except RayActorError:
                 raise self._gone() from None
             if cancelled():
@@ -104,7 +105,7 @@ class Link:
         """Like `get`, for one call from an actor's event loop."""
         while True:
             try:
-                return await call()
+                return raised(await call())
             except ActorUnavailableError:
                 await asyncio.sleep(RETRY_SECONDS)
 
@@ -112,6 +113,13 @@ class Link:
         return self.failure or WorkerError(
             "The strategy's actors are gone: it was closed, or its restarts ran out."
         )
+
+
+def raised(result: Any) -> Any:
+    """An actor's answer, unless that is an error."""
+    if isinstance(result, DistinputError):
+        raise result
+    return result
 
 
 def allow_blocking_calls() -> None:
@@ -125,8 +133,8 @@ def answers(refs: Sequence[Any], timeout: float) -> list[Any]:
 
     def answer(ref: Any) -> Any:
         try:
-            return ray.get(ref) if ref in ready else None
-        except (RayActorError, RayTaskError):
+            return raised(ray.get(ref)) if ref in ready else None
+        except (RayError, DistinputError):
             return None
 
     return list(map(answer, refs))

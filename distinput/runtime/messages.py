@@ -22,13 +22,14 @@ ChunkId = tuple[int, int]  # an incarnation, and a serial number
 Release = tuple[int, str, int | None]  # a worker, one use of a slot, and which reader is done (`None`: all)
 
 POLL_SECONDS = 1.0
+NEVER = math.inf
 
 
 class Recipe(NamedTuple):
     """The user's part of a job. It goes into the object store once, and only workers open it."""
 
     source: Node | Callable[..., Any]
-    count: Callable[[Any], Any] | None
+    counter: Callable[[Any], Any] | None
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,17 @@ class Chunk(NamedTuple):
     end: int = 0  # one past its last step that has a value, or else `start`
 
 
+class Terms(NamedTuple):
+    """Which steps a lane is to make."""
+
+    first: float  # The turns before this one have ended.
+    begun: int  # It may run one turn ahead of those that have begun.
+    stops: dict[int, int]  # where turns were left
+
+    def wants(self, turn: int, step: int) -> bool:
+        return turn >= self.first and step < self.stops.get(turn, NEVER)
+
+
 class Pull(NamedTuple):
     job: str
     buffer: int
@@ -112,8 +124,7 @@ class Pull(NamedTuple):
     order: Order | None  # in the first pull of an incarnation
     held: list[tuple[ChunkId, ChunkId]]  # the runs of chunks that readers may still want
     released: list[Release]
-    begun: int
-    stops: dict[int, float]  # by turn
+    terms: Terms
 
 
 class Pulled(NamedTuple):
@@ -174,6 +185,3 @@ class Missing(NamedTuple):
 def identity(start: Position) -> Position:
     """What tells two starts apart. Replicas that load the same step may hold different snapshots."""
     return start._replace(snapshots=())
-
-
-NEVER = math.inf

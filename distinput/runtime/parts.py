@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,9 @@ class Loader:
             if memories[position] is None:
                 far[region.worker].append(position)
         calls = [self._link.call("worker", w, "read", self._job, [regions[p] for p in far[w]]) for w in far]
-        for positions, copies in zip(far.values(), self._link.get(calls, None, cancelled), strict=True):
+        for positions, copies in zip(
+            far.values(), self._link.get(calls, None, cancelled, large=True), strict=True
+        ):
             for position, copy in zip(positions, copies, strict=True):
                 if copy is not None:
                     memories[position] = bytearray(copy)  # The store's is read-only, and would fill it up.
@@ -73,6 +75,12 @@ def pad(value: Nest, rows: int) -> Nest:
     return nest.map_leaves(fill, value)
 
 
+@lru_cache(maxsize=8)
+def opened(ref: Any) -> list[Nest]:
+    """Consecutive steps share a list, which is worth unpickling only once."""
+    return ray.get(ref)
+
+
 class Parked(NamedTuple):
     """A value that is kept on its replica's node, so that it need not pass through the driver."""
 
@@ -81,7 +89,7 @@ class Parked(NamedTuple):
     pad_to: int | None = None
 
     def get(self) -> Nest:
-        value = ray.get(self.ref)[self.position]
+        value = opened(self.ref)[self.position]
         return pad(value, self.pad_to) if self.pad_to else value
 
 

@@ -11,7 +11,7 @@ from queue import Empty
 from time import perf_counter
 from typing import Any
 
-from distinput.errors import StallError
+from distinput.errors import DistinputError, StallError
 from distinput.pipeline import checkpoint
 from distinput.pipeline.checkpoint import Position
 from distinput.runtime import diagnosis
@@ -44,6 +44,7 @@ class Reading:
         self.turn = turn
         self.items: Iterator[Any] = iter([])
         self.exit: Exit | None = None
+        self.source_closed = False
         self._reader = reader
         self._start = start
         self._segment = Segment([], [start.step], start, [])
@@ -93,6 +94,8 @@ class Reading:
                 elif self._next_segment(start):
                     for item in self.items:
                         return item
+            if self.source_closed and self.exit.position:  # This must not look like the epoch's end.
+                raise DistinputError("The distributed dataset, or its strategy, is closed.")
             raise StopIteration
         finally:
             self._waited += perf_counter() - start if not self.exit else 0
@@ -185,6 +188,7 @@ def readings_of(name: str) -> list[Reading]:
 def end_readings(name: str) -> None:
     ending = readings_of(name)
     for reading in ending:
+        reading.source_closed = True
         reading.close()
     for reading in ending:
         reading.fetcher.thread.join()

@@ -1,6 +1,7 @@
 """Combining the replicas' values."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,15 @@ def gather(value: Any, axis: int) -> Nest:
 
     values = list(_checked(value).values)
     if axis == 0 and value.padded:
-        for number, mask in enumerate(value.masks):
-            values[number] = nest.map_leaves(
-                lambda leaf, mask=mask: leaf[: mask.sum()] if rows_in(leaf) == len(mask) else leaf,
-                values[number],  # type: ignore[misc]
-            )
+        values = [
+            nest.map_leaves(partial(_real_rows, m), v) for m, v in zip(value.masks, values, strict=True)
+        ]
     present = [each for each in values if each is not None]
     return nest.map_across(join, present) if present else None
+
+
+def _real_rows(mask: np.ndarray, leaf: Any) -> Any:
+    return leaf[: mask.sum()] if rows_in(leaf) == len(mask) else leaf
 
 
 def to_numpy(leaf: Any) -> np.ndarray:

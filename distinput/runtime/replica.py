@@ -2,18 +2,22 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
+from ray import cloudpickle
 
 from distinput import nest
 from distinput.errors import DistinputError
 from distinput.nest import Nest
 from distinput.pipeline.columns import size_of
 from distinput.runtime import reductions
+from distinput.runtime.actor import returns_errors
 from distinput.runtime.link import Link, allow_blocking_calls
 from distinput.runtime.messages import Region
 from distinput.runtime.parts import Loader, Parked
@@ -39,7 +43,7 @@ class ReplicaContext:
         arrays = None if value is None else nest.map_leaves(reductions.to_numpy, value)
         try:
             call = self._link.call("replica", 0, "exchange", self._key, self.replica_id, op, arrays)
-            [result] = self._link.get([call], lambda _: "replica 0, in all_reduce", grace=5.0)
+            [result] = self._link.get([call], lambda _: "replica 0, in all_reduce", grace=5.0, large=True)
         finally:
             all_reduce_seconds[0] += perf_counter() - start
         self._key = (self._key[0], self._key[1] + 1)
@@ -66,6 +70,20 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     return replace(value)
 
 
+class Failed(NamedTuple):
+    error: Exception
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failed":
+        sendable: Exception = RuntimeError(f"The function raised {error!r}.")
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            with suppress(Exception):  # Not every exception survives pickling.
+                sendable = cloudpickle.loads(cloudpickle.dumps(error))
+        return cls(sendable, traceback.format_exc())
+
+
+@returns_errors
 class Replica:
     def __init__(self, link: Link, number: int, count: int):
         global _context
@@ -108,9 +126,7 @@ class Replica:
         except BaseException as error:
             for reading in set(readings) - earlier:  # The traceback keeps their iterators alive.
                 reading.close()
-            if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                raise
-            raise RuntimeError(f"The function raised {error!r}.") from error  # It would end the actor's loop.
+            return Failed.of(error), 0.0
         finally:
             for reading in list(readings):
                 if reading.exit:  # The schedule must know where it left before the driver asks.
@@ -119,7 +135,7 @@ class Replica:
         return Parked(ray.put([result]), 0) if park and size_of(result) > _PARK_BYTES else result, seconds
 
 
-def _combine(calls: list[tuple[str, Nest]]) -> Nest:
+def _combine(calls: Sequence[tuple[str, Nest]]) -> Nest:
     if len(ops := {op for op, _ in calls}) > 1:
         raise ValueError(f"The replicas called all_reduce with different ops: {sorted(ops)}.")
     return reductions.across(ops.pop(), [value for _, value in calls])

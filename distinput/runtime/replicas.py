@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError
 
 from distinput.errors import DistinputError, WorkerError
 from distinput.runtime.crew import actor_options, remote_class, unscheduled
 from distinput.runtime.distributed import DistributedDataset
 from distinput.runtime.link import Link
 from distinput.runtime.messages import Part
-from distinput.runtime.parts import FarPerReplica
-from distinput.runtime.replica import Replica, substitute
+from distinput.runtime.parts import FarPerReplica, opened
+from distinput.runtime.replica import Failed, Replica, substitute
 from distinput.values import PerReplica
 
 
@@ -112,6 +112,7 @@ class Replicas:
             with suppress(RayError):
                 for value in list(self._far):
                     _ = value.values  # What the user still holds must outlast the actors.
+            opened.cache_clear()
             for actor in actors:
                 ray.kill(actor)
 
@@ -127,10 +128,7 @@ class Replicas:
                 raise WorkerError(
                     f"replica {refs.index(ref)} died, and its state with it.\n\n{error}"
                 ) from None
-            except RayTaskError as error:
-                cause = error.cause
-                if not isinstance(cause, Exception) or isinstance(cause, RayError):
-                    raise
-                cause.add_note(f"Raised on replica {refs.index(ref)}:\n{error}")
-                raise cause from None
+            if type(failed := results[ref][0]) is Failed:
+                failed.error.add_note(f"Raised on replica {refs.index(ref)}:\n{failed.traceback}")
+                raise failed.error
         return [results[ref] for ref in refs]

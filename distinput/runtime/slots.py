@@ -70,7 +70,8 @@ class SlotPool:
     def retire(self, region: Region) -> None:
         """The buffer will not hand `region` out again."""
         with self._lock:
-            slot = self._open[region.slot]
+            if (slot := self._open.get(region.slot)) is None:  # The pool was closed.
+                return
             slot.regions -= 1
             if slot.use and slot.readers:
                 self._lent.append(slot)
@@ -98,6 +99,10 @@ class SlotPool:
             if slot is None or slot.use != region.use:
                 return None
             return memoryview(slot.memory)[region.offset : region.offset + region.size]
+
+    def close(self) -> None:
+        with self._lock:
+            self._open, self._free, self._lent, self._shared = {}, [], [], None
 
     def _share(self, size: int) -> tuple[Slot, int]:
         if self._shared is None or self._filled + size > _SHARED_SLOT_BYTES:

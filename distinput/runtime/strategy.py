@@ -36,6 +36,11 @@ class Strategy:
     Use it as a context manager, or call `close()`.
     """
 
+    _crew: Crew
+    _replicas: Replicas
+    _undo: ExitStack
+    _pid: int
+
     def __init__(
         self,
         num_replicas: int = 1,

@@ -22,7 +22,7 @@ from distinput.pipeline.dataset import Dataset
 from distinput.pipeline.feed import Pace
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import Node, function_name, with_seeds, with_seeds_from
-from distinput.runtime.actor import Restartable
+from distinput.runtime.actor import Restartable, returns_errors
 from distinput.runtime.lane import Lane
 from distinput.runtime.link import Link
 from distinput.runtime.messages import Job, Pull, Pulled, Recipe, Region
@@ -68,6 +68,7 @@ class Installed:
     spec: asyncio.Future[Nest] | None = None
 
 
+@returns_errors
 class InputWorker(Restartable[Installed]):
     def __init__(self, link: Link, number: int):
         super().__init__(link, number)
@@ -96,6 +97,7 @@ class InputWorker(Restartable[Installed]):
 
     async def remove(self, job: str) -> None:
         if installed := self._jobs.pop(job, None):
+            installed.pool.close()
             while (
                 installed.lanes
             ):  # They refer back to the job, which would hold its memory until a collection.
@@ -130,7 +132,7 @@ class InputWorker(Restartable[Installed]):
 
     def _build(self, job: Job, recipe: Recipe) -> tuple[Node, Any]:
         if isinstance(recipe.source, Node):
-            return recipe.source, recipe.count
+            return recipe.source, recipe.counter
         context = InputContext(self._link.workers, self._number, job.layout.routes[0].total)
         try:
             dataset = recipe.source(context)
@@ -140,7 +142,7 @@ class InputWorker(Restartable[Installed]):
             name = function_name(recipe.source)
             message = f"{name} failed on worker {self._number}: {type(error).__name__}: {error}"
             raise DataError(f"{message}\n\n{traceback.format_exc()}", name, self._number) from None
-        return dataset.plan, recipe.count
+        return dataset.plan, recipe.counter
 
     def _make_dealer(
         self,
@@ -184,7 +186,7 @@ def _status(installed: Installed) -> WorkerStatus:
         next((lane.meter.file for lane in lanes.values() if lane.meter.file and not lane.waiting), None),
         seconds,
         sum(lane.full_for for lane in lanes.values()),
-        sum(lane.meter.skipped for lane in lanes.values()),
+        sum(lane.skipped for lane in lanes.values()),
         sum(lane.nbytes for lane in lanes.values()),
     )
 
