@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 SECTIONS: dict[str, Any] = {"peers": comparison, "sweep": sweep, "latency": latency, "scaling": scaling}
 
 _CHART = "performance.png"
-_PACKAGES = ["distinput", "ray", "numpy", "pyarrow"]
+_PACKAGES = ["ray", "numpy", "pyarrow"]
 _PEER_PACKAGES = ["torch", "tensorflow", "grain", "spdl"]
 
 

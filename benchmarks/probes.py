@@ -1,5 +1,6 @@
 """Changes made to running actors from outside, so that the library needs no switches for benchmarks."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -26,6 +27,11 @@ def everywhere(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
 def set_stats(on: bool) -> None:
     Meter.stage = _REAL_STAGE if on else lambda self, name: _NO_STAGE  # type: ignore[method-assign,assignment,return-value]
     Gauges.due = _REAL_DUE if on else lambda self: False  # type: ignore[method-assign]
+
+
+def hide_warnings() -> None:
+    """`ignore_errors` warns in every epoch."""
+    logging.getLogger("distinput").setLevel(logging.ERROR)
 
 
 def calls_sent() -> Counter[str]:

@@ -25,13 +25,15 @@ def write_section(page: Path, name: str, text: str) -> None:
 
 
 def describe_run(settings: Settings, packages: list[str]) -> str:
+    from distinput import __version__  # Not at the top: TensorFlow's interpreter imports this module.
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     versions = [isolated(version_of, package, python=settings.python_for(package)) for package in packages]
     return (
         f"Measured on {date.today()} at scale {settings.scale:g}, on {cores} cores of {_processor()} with "
         f"{memory:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
-        f"{', '.join(version for version in versions if version not in (None, FAILED))}."
+        f"distinput {__version__}, {', '.join(version for version in versions if version not in (None, FAILED))}."
     )
 
 

@@ -1,6 +1,5 @@
 """The `sweep` section: every source and operation, consumed in every way, against a hand-written loop."""
 
-import logging
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import distinput as di
-from benchmarks import markdown, ways
+from benchmarks import markdown, probes, ways
 from benchmarks.cases import CASES, Case
 from benchmarks.digest import MODULUS
 from benchmarks.inputs import Inputs
@@ -76,9 +75,15 @@ def digest_by_hand(case: Case, inputs: Inputs) -> int:
 @contextmanager
 def live_strategies() -> Iterator[Strategies]:
     """A strategy for each number of replicas, started when it is first needed."""
-    logging.getLogger("distinput").setLevel(logging.ERROR)  # ignore_errors warns in every epoch.
+
+    def start(replicas: int) -> Any:
+        strategy = stack.enter_context(di.Strategy(replicas, WORKERS))
+        probes.everywhere(probes.hide_warnings)
+        return strategy
+
+    probes.hide_warnings()
     with ExitStack() as stack:
-        yield cache(lambda replicas: stack.enter_context(di.Strategy(replicas, WORKERS)))
+        yield cache(start)
 
 
 @contextmanager
