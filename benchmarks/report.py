@@ -30,10 +30,11 @@ def describe_run(settings: Settings, packages: list[str]) -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     versions = [isolated(version_of, package, python=settings.python_for(package)) for package in packages]
+    installed = ", ".join(version for version in versions if version not in (None, FAILED))
     return (
         f"Measured on {date.today()} at scale {settings.scale:g}, on {cores} cores of {_processor()} with "
         f"{memory:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
-        f"distinput {__version__}, {', '.join(version for version in versions if version not in (None, FAILED))}."
+        f"distinput {__version__}, {installed}."
     )
 
 
