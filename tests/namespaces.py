@@ -42,7 +42,7 @@ _RAY_ENVIRONMENT = {
 @functools.cache
 def skip_reason() -> str | None:
     """Why namespaces cannot be made here, or `None` if they can."""
-    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
+    if missing := [tool for tool in ("unshare", "nsenter", "ip", "tc") if not shutil.which(tool)]:
         return f"making network namespaces needs {', '.join(missing)}"
     script = f"{_SET_UP} && ip link add name br0 type bridge && ip link add type veth"
     trial = subprocess.run([*_UNSHARE, "sh", "-c", script], capture_output=True, text=True)
@@ -108,6 +108,15 @@ class Machine:
         lines = Path(f"/proc/{self._init.pid}/net/dev").read_text().splitlines()
         (counters,) = [line.split(":")[1].split() for line in lines if line.strip().startswith("eth0:")]
         return Traffic(received=int(counters[0]), sent=int(counters[8]))
+
+    @contextmanager
+    def throttled(self, megabits: int) -> Iterator[None]:
+        """Limit what this machine sends to `megabits` a second."""
+        self.run(*f"tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 256k latency 200ms".split())
+        try:
+            yield
+        finally:
+            self.run(*["tc", "qdisc", "del", "dev", "eth0", "root"])
 
     def kill(self) -> None:
         """SIGKILL everything on this machine, and wait until it is gone."""
