@@ -145,7 +145,7 @@ def lose_feeder():
 
 def train_elastically(folder):
     """Ray Train has a rank on each node with a seat, and goes on with one when the other node is lost."""
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    from test_ray_train import QuickTrainer
 
     from distinput.ray_train import get_stream
 
@@ -165,9 +165,11 @@ def train_elastically(folder):
             threading.Event().wait()
 
     embedded.acquire()
+    # Ray Train first tries the old world size again, for this long.
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "5"
     scaling = ray.train.ScalingConfig(num_workers=(1, 2), resources_per_worker={"CPU": 1, "seat": 1})
     run = ray.train.RunConfig(storage_path=folder, failure_config=ray.train.FailureConfig(max_failures=3))
-    DataParallelTrainer(loop, scaling_config=scaling, run_config=run).fit()
+    QuickTrainer(loop, scaling_config=scaling, run_config=run).fit()
 
 
 class Cluster(NamedTuple):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import namespaces
 import pytest
@@ -27,12 +28,27 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 ROWS = 200
 EXAMPLE = Path(__file__).parents[1] / "examples" / "torch_ddp.py"
+QUICK_TRAIN = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+}
+
+
+class QuickTrainer(DataParallelTrainer):
+    """It has no torch process group, and no cleaner, which would wait for a dashboard at the end."""
+
+    def _create_default_callbacks(self):
+        return [each for each in super()._create_default_callbacks() if "Cleaner" not in type(each).__name__]
+
+    def fit(self):
+        with mock.patch.dict(os.environ, QUICK_TRAIN):
+            return super().fit()
 
 
 def fit(loop, world_size, folder):
-    """Without torch's process group. The ranks hold every CPU slot."""
+    """The ranks share all CPU slots among them."""
     cpus = int(ray.cluster_resources()["CPU"] / world_size * 1000) / 1000
-    DataParallelTrainer(
+    QuickTrainer(
         loop,
         scaling_config=ray.train.ScalingConfig(
             num_workers=world_size, resources_per_worker={"CPU": cpus if cpus < 1 else int(cpus)}
@@ -212,14 +228,14 @@ def test_the_example_runs_and_resumes(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("sklearn")
     if reason := namespaces.skip_reason():
-        pytest.skip(f"torch's TCP store listens on every interface, and the test {reason}")
+        pytest.skip(f"torch's TCP store listens on every interface, so this needs a namespace: {reason}")
 
     def losses(*arguments):
         printed = machine.python(EXAMPLE, f"--storage={tmp_path}", *arguments, timeout=250)
         assert "'rows': 324.0" in printed
         return {int(epoch): float(loss) for epoch, loss in re.findall(r"epoch (\d): loss ([\d.]+)", printed)}
 
-    with namespaces.Machine() as machine:
+    with namespaces.Machine(QUICK_TRAIN) as machine:
         first, second = losses("--epochs=2"), losses("--epochs=4", "--ranks=1")
     assert (list(first), list(second)) == ([0, 1], [2, 3])
     assert first[0] > first[1] > second[3]
