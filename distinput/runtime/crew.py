@@ -5,6 +5,8 @@ import logging
 import secrets
 import threading
 import time
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +31,7 @@ logger = logging.getLogger("distinput")
 _PLACING_OPTIONS = {"resources", "num_gpus", "accelerator_type", "label_selector", "placement_group"}
 _RESOURCE_OPTIONS = ("num_cpus", "memory", *sorted(_PLACING_OPTIONS))
 _MAX_CONCURRENT_CALLS = 100_000
+MIN_START_SECONDS = 30.0  # for processes to start, however short the timeout for a step
 
 remote_class: Any = functools.cache(ray.remote)
 
@@ -54,6 +57,11 @@ def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
         "max_concurrency": _MAX_CONCURRENT_CALLS,
         **options,
     }
+
+
+def start_grace(options: dict[str, Any]) -> float:
+    """An actor that asks for nothing is sure to be scheduled, so a short timeout is not held against it."""
+    return 0.0 if any(map(options.get, (*_RESOURCE_OPTIONS, "scheduling_strategy"))) else MIN_START_SECONDS
 
 
 def unscheduled(names: Sequence[str], options: dict[str, Any]) -> str:
@@ -88,10 +96,22 @@ class Member:
         return f"{self.role} {self.number}"
 
 
+class Lease:
+    """Removes a job when nothing in this process can read it any more."""
+
+    def __init__(self, crew: "Crew", job: str):
+        self._finalizer = weakref.finalize(self, crew.unwanted.append, job)  # Ray must not be called from it.
+
+    def keep(self) -> None:
+        """A copy has left this process, so only `close()` can tell when the job is done."""
+        self._finalizer.detach()
+
+
 class Crew:
     def __init__(self, link: Link, backend: str, max_restarts: int):
         self.link = link
         self.members: list[Member] = []
+        self.unwanted: deque[str] = deque()  # jobs for the supervisor to remove
         self._backend = backend
         self._max_restarts = max_restarts
         self._jobs: dict[str, tuple[Job, Any]] = {}
@@ -113,7 +133,9 @@ class Crew:
             workers = [str(member) for member in late if member.role == "worker"]
             return unscheduled(workers, worker_options) if workers else unscheduled(list(map(str, late)), {})
 
-        lives = self.link.get(list(map(self._restore, self.members)), stalled)
+        lives = self.link.get(
+            list(map(self._restore, self.members)), stalled, grace=start_grace(worker_options)
+        )
         for member, (life, _) in zip(self.members, lives, strict=True):
             member.life = life
         self._supervisor = threading.Thread(target=self._supervise, name="distinput-supervisor", daemon=True)
@@ -184,6 +206,8 @@ class Crew:
             for member in self.members:
                 send(member, member.call("watch", member.life, 0))
             while not self.link.failure and ray.is_initialized():
+                while self.unwanted:
+                    self.remove(self.unwanted.popleft())
                 for ref in ray.wait(list(pending), timeout=0.1)[0]:
                     member, call = pending.pop(ref)
                     try:

@@ -16,7 +16,7 @@ from distinput.pipeline.checkpoint import Position
 from distinput.pipeline.dataset import cardinality_of
 from distinput.pipeline.iterator import GetNext
 from distinput.runtime import stats
-from distinput.runtime.crew import Crew
+from distinput.runtime.crew import Crew, Lease
 from distinput.runtime.fetcher import Build, Parking
 from distinput.runtime.handout import Handout
 from distinput.runtime.link import answers
@@ -75,7 +75,8 @@ class DistributedIterator(GetNext):
 class Readable:
     """What a distributed dataset and a replica's stream have in common."""
 
-    def __init__(self, handout: Handout, reader: Reader | None):
+    def __init__(self, handout: Handout, reader: Reader | None, lease: Lease | None = None):
+        self._lease = lease
         self._handout = handout
         self._reader = reader
         self._loader: Loader | None = None
@@ -86,6 +87,8 @@ class Readable:
         self._closed = False
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._lease:
+            self._lease.keep()
         return {"handout": self._handout, "reader": self._reader}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -141,7 +144,7 @@ class Readable:
             return min((each.position() for each in local), key=lambda each: (each.epoch, each.step))
         if position is None:
             raise DistinputError(
-                "Replicas are in the middle of this epoch: take the state_dict() of one's stream."
+                "The replicas are in the middle of an epoch: ask one's stream for state_dict()."
             )
         return position
 
@@ -152,7 +155,7 @@ class Readable:
     def _set_start(self, start: Position) -> None:
         self._end_reading()
         self._ask("set_start", start)
-        self._loaded = start
+        self._loaded, self._token = start, None
 
     def _begin(self, build: Build) -> Reading:
         handout = self._handout
@@ -208,7 +211,7 @@ class DistributedDataset(Readable):
     """Yields a `PerReplica` for each step. Made by a `Strategy`; each `iter()` is the next epoch."""
 
     def __init__(self, handout: Handout, reader: None = None, owner: Owner | None = None):
-        super().__init__(handout, None)
+        super().__init__(handout, None, owner and Lease(owner.crew, handout.job.id))
         self._owner = owner
         self._run_seconds = owner.replicas.seconds if owner else []  # before this dataset
 
@@ -227,7 +230,7 @@ class DistributedDataset(Readable):
         for name, (number, count) in limits.items():
             if not 0 <= check_int(name, number) < count:
                 raise ValueError(f"{name} must be between 0 and {count - 1}")
-        return ReplicaStream(self._handout, (int(replica_id), int(reader)))
+        return ReplicaStream(self._handout, (int(replica_id), int(reader)), self._lease)
 
     def stats(self) -> stats.Stats:
         """Whether the trainer is waiting, and for what. A dict that prints as a report."""

@@ -93,6 +93,8 @@ class Fetcher:
             snapshots=start.snapshots or (_NO_SNAPSHOT,) * lanes, layout=layout.to_json()
         )
         self._incarnation = 0
+        self._nbytes = handout.job.buffer_bytes * 3 // 8
+        self.spent: list[Any] = []  # for this thread to free, which takes a while
         self._loaded: dict[tuple[ChunkId, Region], list[Nest]] = {}
         self._wake: SimpleQueue[None] = SimpleQueue()  # Putting is safe even in a finalizer.
         self._farewell: Callable[[], None] | None = None
@@ -117,6 +119,7 @@ class Fetcher:
         more = True
         try:
             while not self._stopped():
+                self.spent = []
                 if more and self.segments.empty():
                     # A quick consumer is done with its segment in a moment, and then one message says both.
                     self.caught_up.wait(_CATCH_UP_SECONDS)
@@ -134,7 +137,7 @@ class Fetcher:
             pass
         except BaseException as error:
             self.segments.put(error)
-        self._loaded.clear()
+        self._loaded, self.spent = {}, []
         if self._farewell:
             with suppress(DistinputError, RayError):
                 self._farewell()
@@ -151,6 +154,7 @@ class Fetcher:
                 identity(self._start),
                 self.acknowledged,
                 step,
+                self._nbytes,
                 self._incarnation,
                 released,
                 Timing() if calls else timing,

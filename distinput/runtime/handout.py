@@ -78,7 +78,7 @@ class Handout:
                 was = f"on {workers} workers and {replicas} replicas, under {then.method.name}"
             raise CheckpointError(
                 f"The checkpoint was made {was}. Under HINT and OFF it restores only on the same topology, "
-                f"and this is {self.link.workers} workers and {self.replicas} replicas, under {own.method.name}."
+                f"not on {self.link.workers} workers and {self.replicas} replicas under {own.method.name}."
             )
         if not position.layout or then.moved is not None:
             return position

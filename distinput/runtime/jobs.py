@@ -115,5 +115,5 @@ def deal_elements(crew: Crew, source: Node | Callable[..., Dataset], delivery: D
         delivery.remainder,
         Method.FUNCTION,
         None if delivery.remainder == "drop" else steps,
-        f"{built[0].explanation}\n\nNot sharded here: each worker builds its own pipeline. This is worker 0's.",
+        f"{built[0].explanation}\n\nEach worker builds and shards its own pipeline. This is worker 0's.",
     )

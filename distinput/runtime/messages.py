@@ -153,6 +153,7 @@ class Fetch(NamedTuple):
     start: Position
     consumed: int
     step: int | None  # the first that is wanted, if any is
+    nbytes: int  # about how much is wanted from each lane
     incarnation: int  # Wait for at least this one.
     released: list[Release]
     timing: Timing

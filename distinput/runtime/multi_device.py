@@ -15,7 +15,7 @@ from distinput.runtime.strategy import Strategy
 
 
 class MultiDeviceIterator:
-    """Element `i` of `dataset` goes to device `i % len(devices)`. Use it as a context manager, or `close()` it.
+    """Element `i` of `dataset` goes to device `i % len(devices)`. A context manager.
 
     `options` are those of `Strategy`, such as `worker_options` and `timeout`.
     """
@@ -123,8 +123,8 @@ class MultiDeviceIterator:
             slowest = max(range(len(self._buffers)), key=lambda each: len(self._buffers[each]))
             if len(self._buffers[slowest]) >= self._lead:
                 raise DistinputError(
-                    f"Device {position} ({self.devices[position]}) is {self._lead} elements ahead of device {slowest} "
-                    f"({self.devices[slowest]}). Read from that one first, or raise max_buffer_size."
+                    f"Device {position} ({self.devices[position]}) is {self._lead} elements ahead of device "
+                    f"{slowest} ({self.devices[slowest]}). Read that one first, or raise max_buffer_size."
                 )
             self._deal()
         return True

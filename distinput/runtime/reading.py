@@ -119,7 +119,9 @@ class Reading:
     def _next_segment(self, start: float) -> bool:
         fetcher, timeout = self.fetcher, self.handout.link.timeout
         fetcher.consumed = self._segment.steps[-1]
+        fetcher.spent, self._segment = self._segment.items, self._segment._replace(items=[])
         if fetcher.segments.empty():
+            fetcher.spent = []
             fetcher.caught_up.set()
         try:
             try:
@@ -141,9 +143,8 @@ class Reading:
             self._last = segment.steps[-2] if segment.items else self._last
             self._steps += len(segment.items)
             self._dropped += segment.dropped
-            # Only the iterator refers to the values, so they go as soon as it and the user are done.
             self._segment, self.items, self._writer_until = (
-                segment._replace(items=[]),
+                segment,
                 iter(segment.items),
                 -1,
             )
@@ -166,6 +167,7 @@ class Reading:
                 return
             self.exit = exit = Exit(self.turn, None if finished else self.position())
             self._steps -= length_hint(self.items)
+            self._segment = self._segment._replace(items=[])
             self.items, self._writer_until, self._ended = iter([]), -1, perf_counter()
         link, job, segments = self.handout.link, self.handout.job.id, self.fetcher.segments
 

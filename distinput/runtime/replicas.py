@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from distinput.errors import DistinputError, WorkerError
-from distinput.runtime.crew import actor_options, remote_class, unscheduled
+from distinput.runtime.crew import actor_options, remote_class, start_grace, unscheduled
 from distinput.runtime.distributed import DistributedDataset
 from distinput.runtime.link import Link
 from distinput.runtime.messages import Part
@@ -45,7 +45,11 @@ class Replicas:
             actor = remote_class(Replica).options(**options, name=link.actor_name("replica", number))
             self._actors.append(actor.remote(link, number, len(self.nodes)))
         calls = [actor.node.remote for actor in self._actors]
-        self.nodes = link.get(calls, lambda late: unscheduled([f"replica {n}" for n in late], self._options))
+        self.nodes = link.get(
+            calls,
+            lambda late: unscheduled([f"replica {n}" for n in late], self._options),
+            grace=start_grace(self._options),
+        )
         self._started = True
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PerReplica:

@@ -84,8 +84,9 @@ class Schedule:
             self.starts[turn] = start
         elif identity(begun := self.starts[turn]) != identity(start):
             raise CheckpointError(
-                f"{name_of(reader)} is to start at step {start.step} of epoch {start.epoch}, but another replica has "
-                f"started at step {begun.step} of epoch {begun.epoch}. Give every replica the same state and epoch."
+                f"{name_of(reader)} is to start at step {start.step} of epoch {start.epoch}, but another "
+                f"replica has started at step {begun.step} of epoch {begun.epoch}. "
+                "Give every replica the same state and epoch."
             )
 
     def end_all(self) -> None:

@@ -27,7 +27,7 @@ class Stats(dict[str, Any]):
         lines.append("Readers:")
         for name, reader in self["readers"].items():
             lines.append(
-                f"  {name}: {reader['steps']} steps in {reader['seconds']:.3f} s, {reader['waited']:.3f} s waiting"
+                "  {}: {steps} steps in {seconds:.3f} s, {waited:.3f} s waiting".format(name, **reader)
             )
         lines.append(
             "Buffer fill: " + ", ".join(f"{name} {fill:.0%}" for name, fill in self["buffer_fill"].items())

@@ -15,7 +15,7 @@ from distinput.nest import Nest
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime import embedded, jobs, reductions
 from distinput.runtime.collective import DEFAULT_BACKEND
-from distinput.runtime.crew import Crew, new_link, remote_class
+from distinput.runtime.crew import MIN_START_SECONDS, Crew, new_link, remote_class
 from distinput.runtime.distributed import DistributedDataset, Owner
 from distinput.runtime.handout import Handout
 from distinput.runtime.reading import end_readings
@@ -26,7 +26,6 @@ from distinput.sharding.layout import Group, Layout, even_groups
 from distinput.sharding.planner import Method
 from distinput.values import PerReplica
 
-_MIN_START_SECONDS = 60.0  # for an embedded Ray, whose start says nothing about a stuck pipeline
 _RESERVED_OPTIONS = {"name", "namespace", "lifetime", "max_restarts", "max_task_retries", "max_concurrency"}
 
 
@@ -76,7 +75,7 @@ class Strategy:
 
         self._pid = os.getpid()
         with ExitStack() as undo:
-            embedded.acquire(max(timeout, _MIN_START_SECONDS))
+            embedded.acquire(max(timeout, MIN_START_SECONDS))
             undo.callback(embedded.release)
             link = new_link(self.num_workers, len(self._groups), timeout)
             self._crew = Crew(link, backend, max_restarts)
@@ -187,7 +186,7 @@ def _groups(
     counts = [len(input_workers.compute_devices_for_worker(i)) for i in range(input_workers.num_workers)]
     if replicas not in (1, sum(counts)) or num_workers not in (None, len(counts)):
         raise ValueError(
-            f"input_workers has {len(counts)} workers and {sum(counts)} replicas, but other numbers were given."
+            f"input_workers has {len(counts)} workers and {sum(counts)} replicas: leave both numbers out."
         )
     return tuple(Group(count, 1) for count in counts)
 

@@ -98,9 +98,8 @@ class InputWorker(Restartable[Installed]):
     async def remove(self, job: str) -> None:
         if installed := self._jobs.pop(job, None):
             installed.pool.close()
-            while (
-                installed.lanes
-            ):  # They refer back to the job, which would hold its memory until a collection.
+            # Lanes refer back to the job, which would hold its memory until a collection.
+            while installed.lanes:
                 installed.lanes.popitem()[1].stop()
 
     async def pull(self, request: Pull) -> Pulled:

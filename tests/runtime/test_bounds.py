@@ -54,6 +54,15 @@ def test_a_paused_replica_holds_everyone_to_the_budget(strategy, tmp_path):
     eventually(lambda: shared_bytes(pids(strategy, "worker")) == 0)
 
 
+def test_a_dataset_that_nothing_refers_to_is_freed(strategy):
+    stream = strategy.distribute_dataset(Dataset.range(99).map(megabyte).batch(2)).replica(0)
+    gc.collect()
+    assert [value[0, 0] for value in islice(stream, 3)] == [0, 2, 4]
+    assert shared_bytes(pids(strategy, "worker")) > 0
+    del stream
+    eventually(lambda: shared_bytes(pids(strategy, "worker")) == 0)
+
+
 def test_steps_larger_than_the_budget_still_flow(strategy):
     with strategy.distribute_dataset(Dataset.range(200).map(megabyte).batch(40)) as dist:
         assert [step.values[1][0, 0] for step in dist] == [20, 60, 100, 140, 180]
@@ -133,7 +142,8 @@ def test_leaving_in_any_way_leaves_nothing(ray_session):
 DRIVER = """
     import numpy as np, distinput as di
     with di.Strategy(2, 2) as strategy:
-        dist = strategy.distribute_dataset(di.Dataset.range(9).repeat().map(lambda x: np.zeros(99_999)).batch(2))
+        rows = di.Dataset.range(9).repeat().map(lambda x: np.zeros(99_999))
+        dist = strategy.distribute_dataset(rows.batch(2))
         strategy.run(int)
         for number, step in enumerate(dist):
             if number == 50:

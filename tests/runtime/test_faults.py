@@ -157,16 +157,7 @@ def test_resources_that_cannot_be_had_are_named(ray_session):
 
 @pytest.fixture(scope="module")
 def impatient(ray_session):
-    with di.Strategy(2, 2, buffer_bytes=1 << 20) as strategy:
-        strategy.run(int)
-        link = strategy._crew.link
-        link.timeout = 1.0  # Start-up, which has the same deadline, would often miss it.
-        link.get(
-            [
-                link.call("replica", n, "__ray_call__", lambda r: setattr(r._link, "timeout", 1.0))
-                for n in (0, 1)
-            ]
-        )
+    with di.Strategy(2, 2, buffer_bytes=1 << 20, timeout=1.5) as strategy:
         yield strategy
 
 
@@ -202,7 +193,7 @@ def test_a_replica_that_stopped_reading_is_named(impatient):
         eager, idle, seen = iter(dist.replica(0)), iter(dist.replica(1)), []
         with pytest.raises(di.StallError, match="replica 1 has stopped reading"):
             seen.extend(value[0, 0] for value in eager)
-        time.sleep(1.5)  # An idle consumer, and a producer with full buffers, never time out.
+        time.sleep(2)  # An idle consumer, and a producer with full buffers, never time out.
         others = threading.Thread(target=lambda: seen.extend([value[0, 0] for value in retried(idle)]))
         others.start()
         seen.extend([value[0, 0] for value in retried(eager)])
@@ -213,7 +204,7 @@ def test_a_replica_that_stopped_reading_is_named(impatient):
 def test_all_reduce_names_who_is_late_and_can_be_retried(impatient):
     def late_sum():
         context, stalls = di.get_replica_context(), []
-        time.sleep(2.5 * context.replica_id)
+        time.sleep(3 * context.replica_id)
         while True:
             try:
                 return context.all_reduce("sum", 10 + context.replica_id), stalls
