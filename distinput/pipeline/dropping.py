@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from distinput import nest
+from distinput.errors import DataError
 from distinput.nest import Nest
 from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join, without
 from distinput.pipeline.calls import call_each, call_vectorized, rowwise
-from distinput.pipeline.feed import Pace, forced
+from distinput.pipeline.feed import Pace, forced, learn_spec
 from distinput.pipeline.functions import Function
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import (
@@ -123,6 +124,13 @@ class IgnoreErrors(Dropping):
                 dropped.append(position)
                 meter.skipped += 1
         return block.with_items(items).take(without(len(block), dropped))
+
+    @cached_property
+    def spec(self) -> Nest:
+        try:
+            return self.input.spec
+        except DataError:  # Its first elements all fail.
+            return learn_spec(self)
 
     def describe(self) -> str:
         return f"ignore_errors({self.max_errors})"

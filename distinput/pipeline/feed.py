@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -163,13 +164,11 @@ def moved(mark: Mark, count: int) -> Mark:
 def learn_spec(node: Node) -> Nest:
     """The spec of the first element that can be made, or `None` if there are no elements."""
     failures: list[Failure] = []
-    for _, block in forced(node, Context(Meter(), probing=True), None):
-        for element in block.elements():
-            if type(element) is not Failure:
-                return nest.map_leaves(spec_of, element)
-            failures.append(element)
-        if len(failures) > _PROBE_FAILURES:
-            break
+    blocks = forced(node, Context(Meter(), probing=True), None)
+    for element in islice((each for _, block in blocks for each in block.elements()), _PROBE_FAILURES):
+        if type(element) is not Failure:
+            return nest.map_leaves(spec_of, element)
+        failures.append(element)
     if failures:
         raise failures[0].error()
     return None

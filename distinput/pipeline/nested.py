@@ -107,8 +107,7 @@ class Interleave(FlatMap):
         return f"{super().identity()} by {self.cycle_length} x {self.block_length}"
 
     def run(self, context: Context, state: State) -> Blocks:
-        saved: dict[str, Any]
-        start, first, opened, turn, taken, saved = state or (None, 0, 0, 0, 0, {})
+        start, first, opened, turn, taken, saved = state or (None, 0, 0, 0, 0, dict[str, Any]())
         outers = enumerate(self._outers(context, start), first)
         slots: list[Slot | None] = [None] * self.cycle_length
 

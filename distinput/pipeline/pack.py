@@ -44,7 +44,7 @@ class Pack(Node):
                 feed.advance(done)
                 used, reported, wanted = stop - int(offsets[done]), 0, 1
             else:
-                reported, wanted = len(failed), count * 2
+                reported, wanted = max(reported, len(failed)), count * 2
 
     def _pack(
         self, tokens: np.ndarray, offsets: np.ndarray, packs: int, block: Block, failed: dict[int, Any]

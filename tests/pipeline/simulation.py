@@ -1,0 +1,101 @@
+"""A distributed epoch without Ray: every lane's `Dealer` in this process, driven as the runtime does."""
+
+import json
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import distinput as di
+from distinput.pipeline import checkpoint
+from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.feed import Pace
+from distinput.pipeline.meter import Meter
+from distinput.pipeline.node import Lane, drawn_seeds, with_seeds
+from distinput.sharding import planner
+from distinput.sharding.dealer import Dealer
+from distinput.sharding.layout import Layout, even_groups
+
+
+class Step(NamedTuple):
+    values: list  # `None` for a replica that has nothing
+    rows: list
+    state: dict  # the checkpoint after this step
+    all_lanes_go_on: bool
+
+
+class Simulation:
+    def __init__(self, dataset, replicas, workers):
+        self.plan, self.replicas = dataset.plan, replicas
+        sharding = planner.choose(self.plan, workers, di.AutoShardPolicy.AUTO, splits_batches=replicas > 1)
+        self.method, self.explanation = sharding.method, sharding.reasons
+        self.layout = Layout(self.method, even_groups(replicas, workers))
+        self.pipeline = checkpoint.identify(self.plan)
+
+    def values(self, state=None):
+        return [value for step in self.steps(state) for value in step.values if value is not None]
+
+    def steps(self, state=None, epoch=0):
+        start = self._load(state) if state else Position(epoch, tuple(drawn_seeds(self.plan)))
+        layout = self._layout_of(start)
+        plan = with_seeds(self.plan, start.seeds)
+        lanes = [_Lane(plan, layout, route, start) for route in layout.routes]
+        step = start.step
+        while True:
+            for lane in lanes:
+                lane.run_past(step + layout.routes[0].total * len(lanes))
+            if failed := [lane.failure for lane in lanes if lane.failure and lane.stop <= step]:
+                raise failed[0].error()
+            if not any(lane.values or lane.stop < math.inf for lane in lanes):
+                return
+            values, rows = [None] * self.replicas, [0] * self.replicas
+            for lane in lanes:
+                for replica, count, value in lane.values.pop(step, []):
+                    assert values[replica] is None
+                    values[replica], rows[replica] = value, count
+            step += 1
+            if any(rows):
+                saved = lanes[:1] if layout.method.one_sequence else lanes
+                snapshots = tuple(lane.snapshot_at(step) for lane in saved)
+                position = start._replace(step=step, snapshots=snapshots, layout=layout.to_json())
+                state = json.loads(json.dumps(checkpoint.Writer(self.pipeline, position).write(step)))
+                later = step + layout.routes[0].total * (len(lanes) - 1)
+                yield Step(values, rows, state, all(max(lane.values, default=-1) >= later for lane in lanes))
+
+    def _layout_of(self, start):
+        if start.layout:
+            return Layout.from_json(start.layout, self.replicas)
+        if not start.step or self.method.one_sequence:
+            return self.layout
+        return Layout(planner.in_sequence(self.plan), self.layout.groups)
+
+    def _load(self, state):
+        position = checkpoint.read(state, self.pipeline)
+        then = self._layout_of(position)
+        if then == self.layout or not position.layout or then.moved is not None:
+            return position
+        return position._replace(step=0, layout=Layout(then.method, then.groups, position.step).to_json())
+
+
+class _Lane:
+    def __init__(self, plan, layout, route, start):
+        plan = planner.rewrite(plan, layout.method, Lane(route.lane, layout.weights))
+        self._dealings = Dealer(plan, route, Meter(), Pace(most=256)).run(start)
+        first = 0 if layout.method.one_sequence else route.lane
+        self._snapshots = [(0, start.snapshots[first] if start.snapshots else "[null,0]")]
+        self.stop, self.failure = start.step, None
+        self.values = defaultdict(list)
+
+    def run_past(self, step):
+        while self.stop <= step and not self.failure:
+            if (dealing := next(self._dealings, None)) is None:
+                self.stop = math.inf
+                return
+            self._snapshots.append((self.stop, dealing.snapshot))
+            for each in dealing.values:
+                for at, rows, value in zip(each.steps, each.rows, each.block.elements(), strict=True):
+                    assert self.stop <= at < dealing.stop
+                    self.values[int(at)].append((each.replica, int(rows), value))
+            self.stop, self.failure = dealing.stop, dealing.failure
+
+    def snapshot_at(self, step):
+        return next(snapshot for start, snapshot in reversed(self._snapshots) if start < step)

@@ -1,0 +1,156 @@
+"""The checkpoint format, and what is said of a checkpoint that does not fit."""
+
+import json
+import shutil
+
+import pytest
+from pipelines import jitter, read_numbers, write_files
+from simulation import Simulation
+
+import distinput as di
+
+D = di.Dataset
+
+
+def saved(dataset, steps=1):
+    iterator = iter(dataset)
+    for _ in range(steps):
+        next(iterator)
+    return iterator.state_dict()
+
+
+def rest(dataset, state):
+    iterator = iter(dataset)
+    iterator.load_state_dict(state)
+    return list(iterator)
+
+
+def sample_pipeline(folder):
+    lines = read_numbers(write_files(folder, [5, 0, 4])).shuffle(4)
+    mixed = D.sample_from_datasets([lines, D.range(100, 106).shuffle(seed=3)], [2, 1])
+    return mixed.random_map(jitter).repeat(2).batch(4)
+
+
+# Users hold checkpoints like this one: never regenerate it.
+VERSION_1 = {
+    "version": 1,
+    "state": (
+        '{"epoch":1,"seeds":[3326605366410912,2193666087094828,2875370680245132],"pipeline":[{"source":"f'
+        'rom_text","count":3,"digest":"36939099ed4e9955","files":[["000.txt",10],["001.txt",0],["002.txt"'
+        ',20]],"settings":{"encoding":"utf-8"}},"map(int)","shuffle(4)","range(100, 106)","shuffle(None, '
+        'seed=3)","sample_from_datasets(weights=[2.0, 1.0])","random_map(jitter)","repeat(2)","batch(4)"]'
+        ',"layout":null,"lanes":[[[[[0,[6,[[[[[1,[0,0]],4],4],0],[[[null,0],0],2]]]],2],0],2]],"step":3,"'
+        'check":1312688266}'
+    ),
+}
+REST = [
+    [34, 16019, 16027, 10],
+    [26, 832, 1, 16],
+    [16021, 16001, 826, 16013],
+    [39, 16027, 802, 811],
+    [817, 846],
+]
+
+
+def test_a_version_1_checkpoint_still_opens(tmp_path):
+    assert [batch.tolist() for batch in rest(sample_pipeline(tmp_path), VERSION_1)] == REST
+
+
+def edited(old, new):
+    assert old in VERSION_1["state"]
+    return VERSION_1 | {"state": VERSION_1["state"].replace(old, new)}
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (None, "not a distinput checkpoint"),
+        (json.dumps(VERSION_1), "not a distinput checkpoint"),
+        ({"model": {}}, "not a distinput checkpoint"),
+        (VERSION_1 | {"version": 2}, "version 2, and this distinput reads version 1"),
+        ({"version": 1}, "damaged"),
+        (VERSION_1 | {"state": 7}, "damaged"),
+        (VERSION_1 | {"state": "[]"}, "damaged"),
+        (VERSION_1 | {"state": VERSION_1["state"][:-20]}, "damaged"),
+        (edited('"step":3', '"step":4'), "checksum"),
+        (edited('"epoch":1', '"epoch":2'), "checksum"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_a_damaged_checkpoint_is_refused(tmp_path, state, message):
+    with pytest.raises(di.CheckpointError, match=message):
+        rest(sample_pipeline(tmp_path), state)
+
+
+shuffled = D.range(9).shuffle()
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "message"),
+    [
+        (D.range(9), D.range(8), r"range\(0, 9\) where this one has range\(0, 8\)"),
+        (D.range(9).batch(2), D.range(9).batch(3), r"batch\(2\) where this one has batch\(3\)"),
+        (D.range(9), D.range(9).map(abs), r"nothing where this one has map\(abs\)"),
+        (D.range(9).shuffle(4, 1), D.range(9).shuffle(4, 2), "seed=1.*seed=2"),
+        (di.auto_shard(D.range(9), 2, 0), di.auto_shard(D.range(9), 2, 1), r"shard\(2, 0\).*shard\(2, 1\)"),
+        (D.zip(shuffled, shuffled), D.zip(shuffled, D.range(9).shuffle()), "1 drawn seeds.*draws 2"),
+    ],
+)
+def test_another_pipeline_is_refused(then, now, message):
+    with pytest.raises(di.CheckpointError, match=message):
+        rest(now, saved(then))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda folder: (folder / "03").write_text("longer\n"), "03 was 2 bytes, and is now 7"),
+        (lambda folder: (folder / "03").rename(folder / "03b"), "file 03 where it now has 03b"),
+        (lambda folder: (folder / "03").unlink(), "had 40 files, and now has 39"),
+        (lambda folder: (folder / "39").write_text(""), "after the first 32"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, change, message):
+    for number in range(40):
+        (tmp_path / f"{number:02}").write_text("a\n")
+    state = saved(D.from_text(tmp_path))
+    with pytest.raises(di.CheckpointError, match=r"settings.*utf-8.*cp1252"):
+        rest(D.from_text(tmp_path, encoding="cp1252"), state)
+    change(tmp_path)
+    with pytest.raises(di.CheckpointError, match=message):
+        rest(D.from_text(tmp_path), state)
+
+
+def test_data_may_move_and_tuning_may_change(tmp_path):
+    write_files(tmp_path / "old", [2, 2])
+    state = saved(D.from_text(tmp_path / "old").map(int).ignore_errors(1))
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    assert rest(D.from_text(tmp_path / "new").map(int, 2).ignore_errors(9).prefetch(), state) == [
+        1,
+        1000,
+        1001,
+    ]
+
+
+def test_one_process_and_workers_read_each_others_checkpoints(tmp_path):
+    lines = read_numbers(write_files(tmp_path, [6, 6])).batch(4)
+    resumed = Simulation(lines, 2, 2).values(saved(lines))
+    assert [value.tolist() for value in resumed] == [[4, 5], [1000, 1001], [1002, 1003], [1004, 1005]]
+    numbers = D.range(6).batch(4)
+    assert rest(numbers, next(Simulation(numbers, 2, 2).steps()).state)[0].tolist() == [4, 5]
+    with pytest.raises(di.CheckpointError, match="sharded over workers"):
+        rest(lines, next(Simulation(lines, 2, 2).steps()).state)
+
+
+def test_an_interrupted_iterator_goes_on_where_it_was():
+    interrupts = [KeyboardInterrupt()]
+
+    def interrupt(x):
+        if x == 20 and interrupts:
+            raise interrupts.pop()
+        return x
+
+    iterator, found = iter(D.range(50).map(interrupt).filter(lambda x: True)), []
+    with pytest.raises(KeyboardInterrupt):
+        found.extend(iterator)
+    assert found + list(iterator) == list(range(50))
