@@ -45,16 +45,12 @@ def get_stream(
         replicas, spare = divmod(world_size, check_int("readers", readers, 1))
         if spare:
             raise ValueError(f"readers={readers} does not divide the world size, {world_size}.")
-        nodes = [_node_of_rank[first] for first in range(0, world_size, readers)] if world_size > 1 else None
+        nodes = [_node_of_rank[first] for first in range(0, world_size, readers)]
         strategy = _shared_strategy(num_replicas=replicas, replica_nodes=nodes, **strategy_options)
         dist = strategy.distribute_dataset(dataset, remainder=remainder, count=count, readers=readers)
         _restore(dist, state)
         return [dist.replica(*divmod(each, readers)) for each in range(world_size)]
 
-    if world_size == 1:  # Also Ray Train's local mode, in which there may be no Ray yet.
-        return distribute()[0]
-    if not ray.is_initialized():
-        raise DistinputError("get_stream needs ranks that Ray Train has started, not a launcher's.")
     first_rank = _from_rank_zero(rank, lambda: ray.get_runtime_context().current_actor)
     ray.get(first_rank.__ray_call__.remote(_note_node, rank, ray.get_runtime_context().get_node_id()))
     barrier()
