@@ -143,9 +143,7 @@ class Readable:
         if local:
             return min((each.position() for each in local), key=lambda each: (each.epoch, each.step))
         if position is None:
-            raise DistinputError(
-                "The replicas are in the middle of an epoch: ask one's stream for state_dict()."
-            )
+            raise DistinputError("Replicas are in mid-epoch: take state_dict() from one's stream.")
         return position
 
     def _end_reading(self) -> None:

@@ -226,7 +226,7 @@ class Feeder:
                 self._released.pop(number, []),
                 self._terms(),
             )
-            held = self._held(lane)
+            held, self._full[lane] = self._held(lane), False
             reply = asyncio.wrap_future(self._link.actor("worker", number).pull.remote(request).future())
             reply.add_done_callback(self._wake)
             await self.changed.until(partial(self._replied, reply, order))
