@@ -11,9 +11,9 @@ import numpy as np
 from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline import columns
-from distinput.pipeline.blocks import Block, Concrete, Rows, join, join_origins
+from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join, join_origins
 from distinput.pipeline.collate import Cut, Stack
-from distinput.pipeline.columns import Selection
+from distinput.pipeline.columns import Gather, Selection
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.origins import Origins, Place, SourceOrigins, gravest
 from distinput.ragged import offsets_of, spans
@@ -129,6 +129,15 @@ class Stacked(Concrete):
 
     def elements(self) -> list[Any]:
         return self._elements
+
+    def table(self, promote: bool = False) -> Table:
+        sizes, cuts = self.sizes(), nest.leaves(self.cuts)
+        if (sizes != sizes[0]).any() or not all(isinstance(cut.rows, Gather) for cut in cuts):
+            return super().table(promote)
+        data = nest.map_leaves(
+            lambda cut: cut.rows.array().reshape(len(self), sizes[0], *cut.rows.shape[1:]), self.cuts
+        )
+        return Table(data, range(len(self)), self.origins)
 
     def nbytes(self) -> int:
         return sum(columns.size_of(cut.rows) for cut in nest.leaves(self.cuts))

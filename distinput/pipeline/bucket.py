@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -24,25 +24,16 @@ from distinput.pipeline.node import (
     size_if_certain,
     stage_name,
 )
-from distinput.pipeline.origins import Failure, Origins
 
 
+@dataclass
 class _Open:
     """A bucket that is filling."""
 
-    def __init__(self, mark: Mark, first: int):
-        self.mark = mark
-        self.first = first
-        self.items: list[Any] = []
-        self.origins: list[tuple[Origins, int]] = []
-
-    def rows(self) -> Rows:
-        origins = self.origins
-
-        def resolve() -> Any:
-            return Origins.join([block.take(slice(row, row + 1)) for block, row in origins]).resolved
-
-        return Rows(self.items, Origins(resolve))
+    mark: Mark  # of its first element
+    first: int
+    pieces: list[Block] = field(default_factory=list)
+    count: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,37 +64,48 @@ class Bucket(Grouping):
         def close(which: int) -> Block:
             bucket, buckets[which] = buckets[which], None
             assert bucket is not None
-            return Batched(bucket.rows(), np.array([0, len(bucket.items)]), batchers[which])
+            return Batched(join(bucket.pieces), np.array([0, bucket.count]), batchers[which])
 
         end: Mark = start or [None, 0]
         for mark, block in forced(self.input, self.upstream(context), start):
             before = state if number < resume_at else position(mark)
-            full: list[Block] = []
             with context.meter.stage(stage):
                 block = block.rows()
-                lengths = call_each(self._bucket_of, block, stage).items
-                for row, (element, which) in enumerate(zip(block.elements(), lengths, strict=True)):
-                    number += 1
-                    if type(which) is Failure:
-                        if number > resume_at:
-                            full.append(Rows([which], block.origins.take(slice(row, row + 1)), failed=True))
-                        continue
-                    if number <= resume_at and (firsts[which] is None or number <= firsts[which]):
-                        continue
-                    bucket = buckets[which] = buckets[which] or _Open(moved(mark, row), number - 1)
-                    bucket.items.append(element)
-                    bucket.origins.append((block.origins, row))
-                    if len(bucket.items) == self.batch_sizes[which]:
-                        full.append(close(which))
-            end = moved(mark, len(block))
-            if full:
-                yield before, join(full)
+                choices, failures = self._choose(block, stage)
+                # Each goes out at the position of the element that completes it.
+                ready = {row: failed for row, failed in failures.items() if number + row >= resume_at}
+                for which, size in enumerate(self.batch_sizes):
+                    rows = np.flatnonzero(choices == which)
+                    waiting_since: Any = firsts[which]  # Those before it had gone out when the state was saved.
+                    rows = rows[number + rows >= (resume_at if waiting_since is None else waiting_since)]
+                    while len(rows):
+                        first = int(rows[0])
+                        bucket = buckets[which] = buckets[which] or _Open(moved(mark, first), number + first)
+                        taken, rows = rows[: size - bucket.count], rows[size - bucket.count :]
+                        bucket.pieces.append(block.take(taken))
+                        bucket.count += len(taken)
+                        if bucket.count == size:
+                            ready[int(taken[-1])] = close(which)
+            number, end = number + len(block), moved(mark, len(block))
+            if ready:
+                yield before, join([ready[row] for row in sorted(ready)])
         if not self.drop_remainder and any(buckets):
             before = position(end)
             yield before, join([close(which) for which, bucket in enumerate(buckets) if bucket])
 
-    def _bucket_of(self, *arguments: Any) -> int:
-        length = self.length_fn(*arguments)
+    def _choose(self, block: Rows, stage: str) -> tuple[np.ndarray, dict[int, Block]]:
+        """Each element's bucket, which is -1 for those that failed, and their failures."""
+        lengths = call_each(self.length_fn, block, stage)
+        plain = set(map(type, lengths.items)) == {int}
+        if plain and not (self.to_boundary and max(lengths.items) >= max(self.boundaries, default=0)):
+            return np.searchsorted(self.boundaries, lengths.items, "right"), {}
+        choices = call_each(self._bucket_of, lengths, stage, unpack=False)
+        failures: dict[int, Block] = {row: choices.take(slice(row, row + 1)) for row in choices.failures()}
+        return np.array(
+            [-1 if row in failures else which for row, which in enumerate(choices.items)]
+        ), failures
+
+    def _bucket_of(self, length: Any) -> int:
         which = bisect_right(self.boundaries, length)
         if self.to_boundary and which == len(self.boundaries):
             raise ValueError(f"With pad_to_bucket_boundary, a length of {length} has no boundary above it.")

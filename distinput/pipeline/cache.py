@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count as count_from
@@ -38,12 +39,17 @@ class Page:
     def failures(self, index: Index) -> list[int]:
         return np.flatnonzero(np.isin(as_array(index), self._failures)).tolist() if self._failures else []
 
-    def read(self, index: np.ndarray, origins: Origins) -> Concrete:
+    def read(self, index: Index, origins: Origins) -> Concrete:
         with self._lock:
-            if len(missing := np.unique(index[self._slots[index] < 0])):
-                self._store(missing)
-            bounds = offsets_of([len(piece) for piece in self._pieces])
-            block = Joined(list(self._pieces), self._slots[index], bounds, origins).force()
+            if self._stored == len(self):
+                chosen = slice(index.start, index.stop, index.step) if isinstance(index, range) else index
+                block = self._block.take(chosen).force()
+            else:
+                index = as_array(index)
+                if len(missing := np.unique(index[self._slots[index] < 0])):
+                    self._store(missing)
+                bounds = offsets_of([len(piece) for piece in self._pieces])
+                block = Joined(list(self._pieces), self._slots[index], bounds, origins).force()
         if isinstance(block, Table):
             return Table(nest.map_leaves(columns.borrowed, block.data), block.index, origins)
         rows = block.rows()
@@ -57,8 +63,24 @@ class Page:
         self._slots[missing] = np.arange(self._stored, self._stored + len(missing))
         self._stored += len(missing)
         if self._stored == len(self):  # The inputs can go.
-            self._block = join(self._pieces).force().take(self._slots)
+            self._block = _compact(join(self._pieces).force().take(self._slots).force())
             self._pieces, self._slots = [self._block.force()], np.arange(len(self))
+
+
+def _compact(block: Concrete) -> Concrete:
+    """As columns in their own order if the elements are all alike, since those batch fastest."""
+    with suppress(ValueError):
+        table = block.table()
+        plain = all(isinstance(c, np.ndarray) and c.dtype != object for c in nest.leaves(table.data))
+        if table is block or (plain and _all_numpy(block)):
+            return Table(table.gathered(), range(len(block)), block.origins)
+    return block
+
+
+def _all_numpy(block: Concrete) -> bool:
+    """Columns would turn any other object, such as a PIL image, into an array."""
+    kinds = nest.map_across(lambda leaves: set(map(type, leaves)), block.elements())
+    return all(issubclass(kind, np.ndarray | np.generic) for each in nest.leaves(kinds) for kind in each)
 
 
 class Cached(Block):
@@ -74,7 +96,7 @@ class Cached(Block):
         return Cached(self._page, select(self._index, selection), self.origins.take(selection))
 
     def force(self) -> Concrete:
-        return self._page.read(as_array(self._index), self.origins)
+        return self._page.read(self._index, self.origins)
 
     def failures(self) -> list[int]:
         return self._page.failures(self._index)

@@ -1,7 +1,9 @@
 """Calling user functions, so that what they raise becomes a `Failure` in the element's place."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
@@ -43,8 +45,22 @@ def call_each(
             return block.origins.failure(position, stage, error)
 
     if threads > 1 and len(elements) > 1:
+        results = [None] * len(elements)
+        # A queue, since a future for each element costs more than many functions do.
+        work = deque(zip(range(len(elements)), keywords or repeat({}), strict=False))
+
+        def drain() -> None:
+            with suppress(IndexError):  # from the queue alone: `attempt` lets none through
+                while True:
+                    position, extra = work.popleft()
+                    results[position] = attempt(position, extra)
+
         with ThreadPoolExecutor(threads, "distinput-map") as pool:
-            results = list(pool.map(attempt, range(len(elements)), keywords or repeat({})))
+            try:
+                for future in [pool.submit(drain) for _ in range(min(threads, len(elements)))]:
+                    future.result()
+            finally:
+                work.clear()  # Ctrl-C must not wait for the whole block.
         return Rows(results, block.origins, failed, raw=True)
     if unpack and not failed and keywords is None:
         append = results.append

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count as count_from
 from typing import Any
 
@@ -14,9 +14,13 @@ from distinput.pipeline.feed import Feed
 from distinput.pipeline.hashing import mix, permutation
 from distinput.pipeline.node import Blocks, Context, Node, Seed, Size, State, is_endless
 from distinput.pipeline.options import AutoShardPolicy
+from distinput.pipeline.origins import Origins, Resolved, SourceOrigins
+from distinput.pipeline.sources import Indexable, Indexed
 
 # A share may come up empty by chance. After this many turns through all shares, it is not chance.
 _EMPTY_TURNS = 32
+_FEW_ROWS = 512
+_TILE_ROWS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,9 @@ class Repeat(Node):
 
     def run(self, context: Context, state: State) -> Blocks:
         first, inner = state or (0, None)
+        if isinstance(self.input, Indexable) and 0 < (self.input.size or 0) <= _FEW_ROWS:
+            yield from self._many_passes(self.input, context, first)
+            return
         lane = context.lane
         rotates = self.count is None and lane is not None and lane.rotates
         patience = _EMPTY_TURNS * len(lane.weights) if lane and lane.rotates else 1
@@ -64,6 +71,23 @@ class Repeat(Node):
             inner = None
             if empty >= patience and (self.count is None or self.input.size == 0):
                 return
+
+    def _many_passes(self, source: Indexable, context: Context, first: int) -> Blocks:
+        """A source of a few rows, many passes to a block."""
+        rows = np.arange(int(source.size or 0))
+
+        def origins_of(passes: range) -> Resolved:
+            places = (source.place(context._replace(passes=mix(context.passes, number))) for number in passes)
+            return Origins.join([SourceOrigins(place, rows) for place in places]).resolved
+
+        while passes := range(first, int(min(first + _TILE_ROWS // len(rows), self._passes))):
+            origins = Origins(partial(origins_of, passes))
+            yield [first, None], Indexed(source, np.tile(rows, len(passes)), origins, context.meter)
+            first = passes.stop
+
+    @property
+    def _passes(self) -> float:
+        return math.inf if self.count is None else self.count
 
     def describe(self) -> str:
         return f"repeat({'' if self.count is None else self.count})"

@@ -148,7 +148,7 @@ class DeviceBuffer(Restartable[Installed]):
         feeder = installed.feeder
         free = await feeder.changed.until(lambda: not feeder.busy_before(order.turn), POLL_SECONDS)
         if order.turn < installed.schedule.next_turn(reader) - 1:
-            return Stop(0, "a newer iterator")
+            return Stop(0)
         if free and order.incarnation == feeder.order.incarnation:
             self._announce(installed, order)
         return feeder.order.incarnation

@@ -53,6 +53,7 @@ def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
     return {
         "num_cpus": 0,
         "memory": 1,
+        "enable_task_events": False,
         "scheduling_strategy": placed,
         "max_concurrency": _MAX_CONCURRENT_CALLS,
         **options,

@@ -16,8 +16,8 @@ from distinput.pipeline.checkpoint import Position
 from distinput.pipeline.dataset import cardinality_of
 from distinput.pipeline.iterator import GetNext
 from distinput.runtime import stats
+from distinput.runtime.assembly import Build, Load
 from distinput.runtime.crew import Crew, Lease
-from distinput.runtime.fetcher import Build, Parking
 from distinput.runtime.handout import Handout
 from distinput.runtime.link import answers
 from distinput.runtime.messages import POLL_SECONDS, Reader
@@ -79,8 +79,8 @@ class Readable:
         self._lease = lease
         self._handout = handout
         self._reader = reader
-        self._loader: Loader | None = None
-        self._parking: Parking | None = None
+        self._loader = Loader(handout.link, handout.job.id, reader and reader[1])
+        self._load: Load = self._loader.load
         self._latest: Reading | None = None
         self._loaded: Position | None = None  # set since `_latest` began
         self._token: str | None = None
@@ -160,8 +160,8 @@ class Readable:
         self._end_reading()
         self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
         turn, start = self._ask("begin", self._token, self._latest and self._latest.exit)
-        self._loader = self._loader or Loader(handout.link, handout.job.id, self._reader and self._reader[1])
-        self._latest = Reading(handout, self._reader, turn, start, self._loader, build, self._parking)
+
+        self._latest = Reading(handout, self._reader, turn, start, self._loader, self._load, build)
         self._token = self._loaded = None
         return self._latest
 
@@ -216,7 +216,8 @@ class DistributedDataset(Readable):
     def __iter__(self) -> DistributedIterator:
         step_type: Callable[..., PerReplica] = PerReplica
         if self._owner and self._owner.replicas.are_far:
-            self._parking, step_type = self._owner.replicas.park, self._owner.replicas.far_value
+            self._load = partial(self._owner.replicas.park, self._handout.job.id, self._loader)
+            step_type = self._owner.replicas.far_value
         return DistributedIterator(self, partial(_steps, step_type, self._handout.pad_to))
 
     def replica(self, replica_id: int, reader: int = 0) -> ReplicaStream:

@@ -165,7 +165,9 @@ class Feeder:
             return Missing(self.order.incarnation)
         if request.step < track.released or (track.ending and not track.ending.left):
             replica = request.reader and request.reader[0]
-            served = track.serve(request.step, stop.step if stop else NEVER, replica, request.nbytes)
+            served = track.serve(
+                request.step, stop.step if stop else NEVER, replica, self.job.buffer_bytes * 3 // 8
+            )
             return served._replace(ending=None) if served.ending and served.ending.left else served
         return None if track.ending or track.turn >= self.order.turn else Missing(self.order.incarnation)
 

@@ -17,7 +17,7 @@ from distinput.runtime.messages import NEVER, Chunk, Job, Order, Part, Pull, Pul
 from distinput.runtime.packing import pack
 from distinput.runtime.slots import SlotPool
 from distinput.runtime.waiting import Signal
-from distinput.sharding.dealer import Dealer, Dealing
+from distinput.sharding.dealer import Dealer, Values
 
 # A chunk waits for others to share its messages, which cost some 10 ms of processor time in all. The
 # wait grows with the incarnation's age, so that the first steps come at once.
@@ -157,10 +157,10 @@ class Lane:
             dealer = make_dealer()
             for dealing in () if stopped() else dealer.run(position):
                 with dealer.meter.stage("delivery"):
-                    parts = self._pack(dealing)
+                    parts = tuple(map(self._pack, dealing.values))
                 error = dealing.failure.error(self._worker) if dealing.failure else None
                 size = sum(part.region.size for part in parts)
-                end = max((int(each.steps[-1]) + 1 for each in dealing.values), default=step)
+                end = max((part.last + 1 for part in parts), default=step)
                 self._offer(
                     Chunk(
                         (incarnation, 0), turn, step, dealing.stop, dealing.snapshot, parts, None, size, end
@@ -179,15 +179,10 @@ class Lane:
         if error or not stopped():
             self._offer(Chunk((incarnation, 0), turn, step, step if error else NEVER, None, (), error))
 
-    def _pack(self, dealing: Dealing) -> tuple[Part, ...]:
-        return tuple(
-            Part(
-                each.replica,
-                np.array([each.steps, each.rows, each.counts], float),
-                pack(each.block, self._pool.allocate),
-            )
-            for each in dealing.values
-        )
+    def _pack(self, values: Values) -> Part:
+        entries = np.array([values.steps, values.rows, values.counts], float).tobytes()
+        region = pack(values.block, self._pool.allocate)
+        return Part(values.replica, int(values.steps[0]), int(values.steps[-1]), entries, region)
 
     def _offer(self, chunk: Chunk) -> None:
         with self._lock:

@@ -55,7 +55,15 @@ class Order(NamedTuple):
 
 class Stop(NamedTuple):
     step: int
-    who: str
+    who: str | None = None  # `None` if a newer iterator has ended the turn
+
+    def error(self, epoch: int) -> DistinputError:
+        if self.who is None:
+            return DistinputError(f"Epoch {epoch} was left, and ended by a newer iterator.")
+        return DistinputError(
+            f"{self.who} left epoch {epoch} at step {self.step}, so no replica can read past that step. "
+            "All replicas must leave a loop at the same step."
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class News:
     stops: dict[int, Stop] = field(default_factory=dict)  # where turns were left
 
     def stop(self, turn: int) -> Stop | None:
-        return Stop(0, "a newer iterator") if turn < self.oldest else self.stops.get(turn)
+        return Stop(0) if turn < self.oldest else self.stops.get(turn)
 
 
 class Region(NamedTuple):
@@ -87,8 +95,15 @@ class Part(NamedTuple):
     """One replica's values in a chunk."""
 
     replica: int
-    ledger: np.ndarray  # a row each for the values' steps, rows and counts
+    first: int  # step
+    last: int
+    entries: bytes  # Ray is slow to send many small arrays.
     region: Region
+
+    @property
+    def ledger(self) -> np.ndarray:
+        """A row each for the values' steps, rows and counts."""
+        return np.frombuffer(self.entries).reshape(3, -1)
 
 
 class Chunk(NamedTuple):
@@ -153,7 +168,6 @@ class Fetch(NamedTuple):
     start: Position
     consumed: int
     step: int | None  # the first that is wanted, if any is
-    nbytes: int  # about how much is wanted from each lane
     incarnation: int  # Wait for at least this one.
     released: list[Release]
     timing: Timing

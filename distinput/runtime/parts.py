@@ -12,7 +12,7 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.ragged import Ragged
 from distinput.runtime.link import Link
-from distinput.runtime.messages import Region, Release
+from distinput.runtime.messages import Part, Region, Release
 from distinput.runtime.packing import unpack
 from distinput.runtime.slots import key_of, open_region
 from distinput.values import PerReplica
@@ -27,9 +27,9 @@ class Loader:
         self._reader = reader
         self._released: defaultdict[int, deque[Release]] = defaultdict(deque)
 
-    def load(self, regions: Sequence[Region], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
-        """Each region's values, or `None` if it went with its worker."""
-        node = ray.get_runtime_context().get_node_id()
+    def load(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
+        """Each part's values, or `None` if it went with its worker."""
+        regions, node = [part.region for part in parts], ray.get_runtime_context().get_node_id()
         memories = [open_region(r, partial(self.release, r)) if r.node == node else None for r in regions]
         far = defaultdict(list)
         for position, region in enumerate(regions):

@@ -4,7 +4,6 @@ import copy
 import logging
 import threading
 import weakref
-from bisect import bisect_right
 from collections.abc import Iterator
 from operator import length_hint
 from queue import Empty
@@ -15,7 +14,8 @@ from distinput.errors import DistinputError, StallError
 from distinput.pipeline import checkpoint
 from distinput.pipeline.checkpoint import Position
 from distinput.runtime import diagnosis
-from distinput.runtime.fetcher import Build, Fetcher, Parking, Segment, left_error
+from distinput.runtime.assembly import Build, Load, Segment
+from distinput.runtime.fetcher import Fetcher
 from distinput.runtime.handout import Handout
 from distinput.runtime.messages import NEVER, Reader, Timing
 from distinput.runtime.parts import Loader
@@ -37,8 +37,8 @@ class Reading:
         turn: int,
         start: Position,
         loader: Loader,
+        load: Load,
         build: Build,
-        parking: Parking | None,
     ):
         self.handout = handout
         self.turn = turn
@@ -57,7 +57,7 @@ class Reading:
         self._waited = 0.0
         self._reported = Timing()
         self._lock = threading.RLock()
-        self.fetcher = Fetcher(handout, reader, turn, start, loader, build, parking, self.unreported)
+        self.fetcher = Fetcher(handout, reader, turn, start, loader, load, build, self.unreported)
         readings.add(self)
         self.fetcher.thread.start()
 
@@ -65,12 +65,7 @@ class Reading:
         """As of the last value yielded."""
         if self.exit:
             return self.exit.position or self._start.next_epoch()
-        segment = self._segment
-        step = segment.steps[-1 - length_hint(self.items)]
-        snapshots = list(segment.base.snapshots)
-        for _, lane, snapshot in segment.changes[: bisect_right(segment.changes, (step, NEVER))]:
-            snapshots[lane] = snapshot
-        return segment.base._replace(step=step, snapshots=tuple(snapshots))
+        return self._segment.position(self._segment.steps[-1 - length_hint(self.items)])
 
     def state_dict(self) -> dict[str, Any]:
         step = self._segment.steps[-1 - length_hint(self.items)]
@@ -85,6 +80,8 @@ class Reading:
         start = perf_counter()
         try:
             while not self.exit:
+                self.fetcher.finished(self._segment)
+                self._segment = self._segment._replace(items=[], nbytes=0)
                 if ending := self._segment.ending:
                     if ending.error:
                         raise copy.copy(
@@ -118,18 +115,11 @@ class Reading:
 
     def _next_segment(self, start: float) -> bool:
         fetcher, timeout = self.fetcher, self.handout.link.timeout
-        fetcher.consumed = self._segment.steps[-1]
-        fetcher.spent, self._segment = self._segment.items, self._segment._replace(items=[])
-        if fetcher.segments.empty():
-            fetcher.spent = []
-            fetcher.caught_up.set()
         try:
             try:
                 segment = fetcher.segments.get(timeout=_PATIENCE_SECONDS)
             except Empty:
-                heavy = self._segment.nbytes * 8 >= self.handout.job.buffer_bytes
-                if heavy and fetcher.acknowledged < fetcher.consumed:
-                    fetcher.acknowledge()
+                fetcher.make_room()
                 segment = fetcher.segments.get(timeout=max(0, start + timeout - perf_counter()))
         except Empty:
             self.handout.link.check()
@@ -156,7 +146,7 @@ class Reading:
             exit = Exit(self.turn, None)
             stop = self.handout.link.ask("leave", self.handout.job.id, self._reader, exit, self.unreported())
             if stop and stop.step <= self._last:
-                raise left_error(stop, self._start)
+                raise stop.error(self._start.epoch)
         if self._dropped:
             logger.warning('remainder="drop" left out %d rows of epoch %d.', self._dropped, self._start.epoch)
         self._leave(finished=True)

@@ -19,7 +19,7 @@ from distinput.pipeline.columns import size_of
 from distinput.runtime import reductions
 from distinput.runtime.actor import returns_errors
 from distinput.runtime.link import Link, allow_blocking_calls
-from distinput.runtime.messages import Region
+from distinput.runtime.messages import Part
 from distinput.runtime.parts import Loader, Parked
 from distinput.runtime.reading import all_reduce_seconds, readings
 from distinput.runtime.waiting import Hub
@@ -110,9 +110,9 @@ class Replica:
     async def give_up(self, number: int) -> None:
         self._hub.supersede(number + 0.5)
 
-    async def park(self, job: str, regions: list[Region]) -> list[Any]:
+    async def park(self, job: str, parts: list[Part]) -> list[Any]:
         """Keep values on this node for the driver. This actor is never restarted, so they last."""
-        loaded = await asyncio.to_thread(Loader(self._link, job, None).load, regions, bool)
+        loaded = await asyncio.to_thread(Loader(self._link, job, None).load, parts, bool)
         return [None if values is None else ray.put(values) for values in loaded]
 
     def _run(

@@ -15,7 +15,7 @@ from distinput.runtime.crew import actor_options, remote_class, start_grace, uns
 from distinput.runtime.distributed import DistributedDataset
 from distinput.runtime.link import Link
 from distinput.runtime.messages import Part
-from distinput.runtime.parts import FarPerReplica, opened
+from distinput.runtime.parts import FarPerReplica, Loader, Parked, opened
 from distinput.runtime.replica import Failed, Replica, substitute
 from distinput.values import PerReplica
 
@@ -102,13 +102,21 @@ class Replicas:
         self._far.add(value)
         return value
 
-    def park(self, job: str, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[Any]:
-        regions = defaultdict(list)
+    def park(
+        self, job: str, loader: Loader, parts: Sequence[Part], cancelled: Callable[[], bool]
+    ) -> list[list[Any] | None]:
+        """Like `loader.load`, but the values stay on their replicas' nodes."""
+        by_replica = defaultdict(list)
         for part in parts:
-            regions[part.replica].append(part.region)
-        calls = [partial(self._actors[replica].park.remote, job, own) for replica, own in regions.items()]
-        refs = dict(zip(regions, map(iter, self._link.get(calls, None, cancelled)), strict=True))
-        return [next(refs[part.replica]) for part in parts]
+            by_replica[part.replica].append(part)
+        calls = [partial(self._actors[replica].park.remote, job, own) for replica, own in by_replica.items()]
+        refs = dict(zip(by_replica, map(iter, self._link.get(calls, None, cancelled)), strict=True))
+        loaded = []
+        for part in parts:
+            ref = next(refs[part.replica])
+            loaded.append(ref and [Parked(ref, position) for position in range(part.ledger.shape[1])])
+            loader.release(part.region)
+        return loaded
 
     def close(self) -> None:
         actors, self._actors = self._actors, []

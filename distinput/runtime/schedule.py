@@ -104,7 +104,7 @@ class Schedule:
         return turn - 1, self.last_exit.position or self.start_of(turn)
 
     def _stop(self, turn: int, stop: Stop) -> None:
-        if turn not in self.stops or stop < self.stops[turn]:
+        if turn not in self.stops or stop.step < self.stops[turn].step:
             self.stops[turn] = stop
             self.version += 1
 

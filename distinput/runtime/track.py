@@ -95,7 +95,7 @@ class Track:
             (chunk.id, part)
             for chunk in self._overlapping(step, stop)
             for part in chunk.parts
-            if replica in (None, part.replica) and part.ledger[0, 0] < stop and part.ledger[0, -1] >= step
+            if replica in (None, part.replica) and part.first < stop and part.last >= step
         ]
         snapshots = sorted(each for each in self.shared.snapshots if step <= each[0] < stop)
         ending = self.ending if self.ending and stop >= self.ending.step else None
