@@ -76,7 +76,9 @@ class Bucket(Grouping):
                 ready = {row: failed for row, failed in failures.items() if number + row >= resume_at}
                 for which, size in enumerate(self.batch_sizes):
                     rows = np.flatnonzero(choices == which)
-                    waiting_since: Any = firsts[which]  # Those before it had gone out when the state was saved.
+                    waiting_since: Any = firsts[
+                        which
+                    ]  # Those before it had gone out when the state was saved.
                     rows = rows[number + rows >= (resume_at if waiting_since is None else waiting_since)]
                     while len(rows):
                         first = int(rows[0])

@@ -107,7 +107,7 @@ class DeviceBuffer(Restartable[Installed]):
         return await (await self._job(job)).hub.exchange(key, member, vector, sum)
 
     async def begin(
-        self, job: str, reader: Reader | None, token: str, exit: Exit | None
+        self, job: str, reader: Reader | None, exit: Exit | None, token: str
     ) -> tuple[int, Position]:
         tracks = (await self._job(job)).feeder.tracks
 
@@ -126,26 +126,31 @@ class DeviceBuffer(Restartable[Installed]):
         if reader is None and exit.position is None:
             installed.schedule.leave(reader, exit)  # The driver knows that itself.
         else:
-            await self._update(job, lambda schedule: schedule.leave(reader, exit), durable=False)
+            await self._update(job, lambda schedule: schedule.leave(reader, exit))
         return installed.schedule.stops.get(exit.turn)
 
-    async def set_start(self, job: str, reader: Reader | None, start: Position) -> None:
-        await self._update(job, lambda schedule: schedule.set_start(reader, start))
+    async def set_start(self, job: str, reader: Reader | None, exit: Exit | None, start: Position) -> None:
+        await self._left(job, reader, exit)
+        await self._update(job, lambda schedule: schedule.set_start(reader, start), durable=True)
 
     async def end_all(self, job: str) -> None:
-        await self._update(job, Schedule.end_all)
+        await self._update(job, Schedule.end_all, durable=True)
 
-    async def upcoming(self, job: str, reader: Reader | None) -> Position:
-        schedule = (await self._job(job)).schedule
+    async def upcoming(self, job: str, reader: Reader | None, exit: Exit | None) -> Position:
+        schedule = await self._left(job, reader, exit)
         return schedule.start_of(schedule.next_turn(reader))
 
-    async def consumed(self, job: str, reader: Reader | None) -> tuple[int, Position | None]:
-        return (await self._job(job)).schedule.consumed(reader)
+    async def consumed(
+        self, job: str, reader: Reader | None, exit: Exit | None
+    ) -> tuple[int, Position | None]:
+        return (await self._left(job, reader, exit)).consumed(reader)
 
     async def demand(self, job: str, reader: Reader | None, order: Order) -> int | Stop:
         """Give `order`, unless there has been another since its incarnation. Returns the one now in force."""
         installed = await self._job(job)
-        feeder = installed.feeder
+        feeder, start = installed.feeder, order.start
+        assert start is not None
+        await self._update(job, lambda schedule: schedule.recall(reader, order.turn, start))
         free = await feeder.changed.until(lambda: not feeder.busy_before(order.turn), POLL_SECONDS)
         if order.turn < installed.schedule.next_turn(reader) - 1:
             return Stop(0)
@@ -179,11 +184,19 @@ class DeviceBuffer(Restartable[Installed]):
             "exchange", job, key, self._number, vector, cancelled=lambda: job not in self._jobs
         )
 
+    async def _left(self, job: str, reader: Reader | None, exit: Exit | None) -> Schedule:
+        """The schedule, once it knows how the reader left its last turn; its `leave` may be late."""
+        schedule = (await self._job(job)).schedule
+        if exit and exit.turn > schedule.exits.get(reader, -1):
+            await self._update(job, lambda schedule: schedule.leave(reader, exit))
+        return schedule
+
     def _end(self, installed: Installed, error: DistinputError) -> None:
         installed.feeder.fail(error)
         installed.hub.supersede(float("inf"))
 
-    async def _update(self, job: str, change: Callable[[Schedule], Any], durable: bool = True) -> Any:
+    async def _update(self, job: str, change: Callable[[Schedule], Any], durable: bool = False) -> Any:
+        """A `durable` change is one that no reader could recall, so it waits for the driver's copy."""
         installed = await self._job(job)
         before = installed.schedule.version
         result = change(installed.schedule)

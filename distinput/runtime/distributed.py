@@ -159,18 +159,19 @@ class Readable:
         handout = self._handout
         self._end_reading()
         self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
-        turn, start = self._ask("begin", self._token, self._latest and self._latest.exit)
+        turn, start = self._ask("begin", self._token)
 
         self._latest = Reading(handout, self._reader, turn, start, self._loader, self._load, build)
         self._token = self._loaded = None
         return self._latest
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        return self._handout.link.ask(method, self._handout.job.id, self._reader, *arguments)
+        exit = self._latest and self._latest.exit
+        return self._handout.link.ask(method, self._handout.job.id, self._reader, exit, *arguments)
 
 
 class ReplicaStream(Readable):
-    """One replica's values. It can be pickled into a trainer's process, and reads from the workers directly."""
+    """One replica's values. It can be pickled into a trainer, and reads from the workers directly."""
 
     def __iter__(self) -> DistributedIterator:
         if self._handout.pad_to:

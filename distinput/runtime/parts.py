@@ -18,6 +18,12 @@ from distinput.runtime.slots import key_of, open_region
 from distinput.values import PerReplica
 
 
+@lru_cache(maxsize=64)
+def _released_in(job: str) -> defaultdict[int, deque[Release]]:
+    """By worker. They outlast a stream, since each `run` gets a new copy that can pass them on."""
+    return defaultdict(deque)
+
+
 class Loader:
     """Maps regions on this node, and copies the others here through the object store, once."""
 
@@ -25,7 +31,7 @@ class Loader:
         self._link = link
         self._job = job
         self._reader = reader
-        self._released: defaultdict[int, deque[Release]] = defaultdict(deque)
+        self._released = _released_in(job)
 
     def load(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
         """Each part's values, or `None` if it went with its worker."""

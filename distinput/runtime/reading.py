@@ -143,7 +143,7 @@ class Reading:
 
     def _finish(self) -> None:
         if self._reader:  # Steps that were fetched early may lie past where another replica has left since.
-            exit = Exit(self.turn, None)
+            exit = Exit(self.turn, self._start, None)
             stop = self.handout.link.ask("leave", self.handout.job.id, self._reader, exit, self.unreported())
             if stop and stop.step <= self._last:
                 raise stop.error(self._start.epoch)
@@ -155,7 +155,7 @@ class Reading:
         with self._lock:
             if self.exit:
                 return
-            self.exit = exit = Exit(self.turn, None if finished else self.position())
+            self.exit = exit = Exit(self.turn, self._start, None if finished else self.position())
             self._steps -= length_hint(self.items)
             self._segment = self._segment._replace(items=[])
             self.items, self._writer_until, self._ended = iter([]), -1, perf_counter()

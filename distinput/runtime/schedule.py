@@ -16,6 +16,7 @@ class Exit(NamedTuple):
     """How a reader left a turn. `position` is `None` if it read to the end."""
 
     turn: int
+    start: Position
     position: Position | None
 
 
@@ -69,7 +70,14 @@ class Schedule:
         turn = self.next_turn(reader) - 1
         return turn, self.starts[turn]
 
+    def recall(self, reader: Reader | None, turn: int, start: Position) -> None:
+        """`reader` has begun `turn`, which this schedule has missed if its buffer died just afterwards."""
+        while (missed := self.next_turn(reader)) <= turn:
+            self.starts[turn] = start
+            self.begin(reader, f"recalled {missed}", 0)
+
     def leave(self, reader: Reader | None, exit: Exit) -> None:
+        self.recall(reader, exit.turn, exit.start)
         if exit.turn <= self.exits.get(reader, -1) or exit.turn < self.oldest:
             return
         self.exits[reader] = exit.turn
