@@ -39,6 +39,7 @@ CHECKS = {
         0.01,
         markdown.percent,
     ),
+    "wait after the first step": Check("The same, without the start of each epoch", 0.01, markdown.percent),
     "three-step epoch": Check("Its time, in round trips to an idle actor", 30, markdown.number),
     "first batch": Check(
         "From `Strategy()` to the first step, over the start-up of as many bare actors, each on a fresh Ray",
@@ -75,14 +76,17 @@ def render(results: Results) -> str:
     return "\n\n".join([markdown.table(header, rows), method, "\n".join(meanings)])
 
 
-def wait_share(workload: Workload) -> float:
+def wait_shares(workload: Workload) -> tuple[float, float]:
+    """In whole epochs, and after their first steps."""
     with _distributed(workload.dataset()) as dist:
         loop = on_driver(None, dist)
         epochs, seconds = fill_sample(loop, _SAMPLE_SECONDS)
         pause = 2 * seconds / epochs / sum(1 for _ in dist)
         _wait_in_epoch(dist, pause)
         start = perf_counter()
-        return sum(_wait_in_epoch(dist, pause) for _ in range(epochs)) / (perf_counter() - start)
+        first, later = map(sum, zip(*(_wait_in_epoch(dist, pause) for _ in range(epochs)), strict=True))
+        seconds = perf_counter() - start
+        return (first + later) / seconds, later / (seconds - first)
 
 
 def three_step_epoch() -> float:
@@ -158,9 +162,13 @@ def _round(settings: Settings, chosen: list[str]) -> Iterator[tuple[str, Any]]:
                 ours, bare = (isolated(start_up_seconds, bare, prestarted) for bare in (False, True))
                 row = f"{check}: Ray's prestarted processes {'free' if prestarted else 'taken'}"
                 yield row, FAILED if FAILED in (ours, bare) else ours / bare
-        else:
-            call = (wait_share,) if check == "wait" else (added_time, check)
-            yield from ((f"{check}: {workload.name}", isolated(*call, workload)) for workload in workloads)
+        elif check == "wait":
+            for workload in workloads:
+                shares = isolated(wait_shares, workload)
+                rows = f"wait: {workload.name}", f"wait after the first step: {workload.name}"
+                yield from zip(rows, [FAILED] * 2 if shares == FAILED else shares, strict=True)
+        elif not check.startswith("wait"):
+            yield from ((f"{check}: {each.name}", isolated(added_time, check, each)) for each in workloads)
 
 
 def _check_of(row: str) -> Check:
@@ -192,17 +200,19 @@ def _start_bare_actors(count: int) -> list[Any]:
     return actors
 
 
-def _wait_in_epoch(dist: Any, pause: float) -> float:
-    waited, owed, asked = 0.0, 0.0, perf_counter()
+def _wait_in_epoch(dist: Any, pause: float) -> tuple[float, float]:
+    """For the first step, and for all the rest."""
+    first, waited, owed, asked = 0.0, 0.0, 0.0, perf_counter()
     for _ in dist:
         arrived = perf_counter()
         waited += arrived - asked
+        first = first or waited
         owed += pause
         if owed > 0:  # `sleep` overshoots, so later steps make up for it.
             sleep(owed)
         asked = perf_counter()
         owed -= asked - arrived
-    return waited + perf_counter() - asked
+    return first, waited - first + perf_counter() - asked
 
 
 def _checkpointed(dist: Any) -> Iterator[Any]:

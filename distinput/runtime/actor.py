@@ -1,8 +1,10 @@
 """What workers and buffers have in common: they die, come back empty, and are given their jobs again."""
 
+import asyncio
 import functools
 import inspect
 import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from distinput.errors import DistinputError
@@ -42,6 +44,7 @@ class Restartable(Generic[State]):
         self._number = number
         self._life = secrets.token_hex(8)
         self._jobs: dict[str, State] = {}
+        self._installing: dict[str, asyncio.Future[None]] = {}
         self._restored = False
         self._changed = Signal()
 
@@ -52,6 +55,17 @@ class Restartable(Generic[State]):
 
     async def ready(self) -> None:
         await self._changed.until(lambda: self._restored)
+
+    async def _install_once(self, job: str, install: Callable[[], Awaitable[None]]) -> None:
+        """The driver may ask twice: for a new job, and to restore all jobs."""
+        if job not in self._installing:
+            self._installing[job] = asyncio.ensure_future(install())
+        await self._installing[job]
+
+    async def _uninstall(self, job: str) -> State | None:
+        if installing := self._installing.pop(job, None):
+            await asyncio.wait([installing])
+        return self._jobs.pop(job, None)
 
     def _finish_restoring(self) -> tuple[str, Any]:
         self._restored = True

@@ -41,7 +41,6 @@ class DeviceBuffer(Restartable[Installed]):
         self._backend = backend
         self._files: dict[int, str] = {}  # what each worker was last known to read
         self._incarnation = 0
-        self._installing: dict[str, asyncio.Task[None]] = {}
         self._unsaved: dict[str, int] = {}  # the version at which each schedule last changed
         self._version = self._saved = 0
 
@@ -54,13 +53,10 @@ class DeviceBuffer(Restartable[Installed]):
         return self._finish_restoring()
 
     async def install(self, job: Job, schedule: bytes | None = None) -> None:
-        if job.id not in self._installing:
-            self._installing[job.id] = asyncio.create_task(self._install(job, schedule))
-        await self._installing[job.id]
+        await self._install_once(job.id, lambda: self._install(job, schedule))
 
     async def remove(self, job: str) -> None:
-        self._installing.pop(job, None)
-        if installed := self._jobs.pop(job, None):
+        if installed := await self._uninstall(job):
             self._end(installed, DistinputError("The distributed dataset is closed."))
 
     async def fail(self, error: DistinputError) -> None:
@@ -94,7 +90,7 @@ class DeviceBuffer(Restartable[Installed]):
 
     async def hear(self, job: str, news: News, order: Order | None) -> None:
         feeder = (await self._job(job)).feeder
-        feeder.hear(news)
+        feeder.timeline.hear(news)
         if order:
             feeder.obey(order)
 
@@ -109,13 +105,13 @@ class DeviceBuffer(Restartable[Installed]):
     async def begin(
         self, job: str, reader: Reader | None, exit: Exit | None, token: str
     ) -> tuple[int, Position]:
-        tracks = (await self._job(job)).feeder.tracks
+        tracks = (await self._job(job)).feeder.timeline.tracks
 
         def begin(schedule: Schedule) -> tuple[int, Position]:
             if exit:
                 schedule.leave(reader, exit)
             track = tracks.get(schedule.next_turn(reader) - 1)
-            return schedule.begin(reader, token, track.released if track else 0)
+            return schedule.begin(reader, token, track.released if track else None)
 
         return await self._update(job, begin)
 
@@ -148,15 +144,15 @@ class DeviceBuffer(Restartable[Installed]):
     async def demand(self, job: str, reader: Reader | None, order: Order) -> int | Stop:
         """Give `order`, unless there has been another since its incarnation. Returns the one now in force."""
         installed = await self._job(job)
-        feeder, start = installed.feeder, order.start
+        timeline, start = installed.feeder.timeline, order.start
         assert start is not None
         await self._update(job, lambda schedule: schedule.recall(reader, order.turn, start))
-        free = await feeder.changed.until(lambda: not feeder.busy_before(order.turn), POLL_SECONDS)
+        free = await timeline.changed.until(lambda: not timeline.busy_before(order.turn), POLL_SECONDS)
         if order.turn < installed.schedule.next_turn(reader) - 1:
             return Stop(0)
-        if free and order.incarnation == feeder.order.incarnation:
+        if free and order.incarnation == timeline.order.incarnation:
             self._announce(installed, order)
-        return feeder.order.incarnation
+        return timeline.order.incarnation
 
     async def reset(self, job: str, lost: float) -> int:
         """Drop all that the buffers hold, unless that was done after incarnation `lost`."""
@@ -164,7 +160,7 @@ class DeviceBuffer(Restartable[Installed]):
         if lost >= installed.flushed:
             self._announce(installed, Order(0))
             installed.flushed = self._incarnation
-        return installed.feeder.order.incarnation
+        return installed.feeder.timeline.order.incarnation
 
     async def _install(self, job: Job, saved: bytes | None) -> None:
         collective = Collective(f"distinput-{job.id}", self._backend, self._number, self._link.buffers)
@@ -210,7 +206,7 @@ class DeviceBuffer(Restartable[Installed]):
 
     def _announce(self, installed: Installed, order: Order | None) -> None:
         news = installed.schedule.news()
-        installed.feeder.hear(news)
+        installed.feeder.timeline.hear(news)
         if order:
             self._incarnation += 1
             order = order._replace(incarnation=self._incarnation)
@@ -218,5 +214,5 @@ class DeviceBuffer(Restartable[Installed]):
             installed.feeder.obey(order)
         for number in range(1, self._link.buffers):
             installed.feeder.tell(
-                self._link.call("buffer", number, "hear", installed.feeder.job.id, news, order)
+                self._link.call("buffer", number, "hear", installed.feeder.timeline.job.id, news, order)
             )

@@ -2,14 +2,20 @@
 
 import asyncio
 import functools
+import ipaddress
+import os
+import socket
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import ray
 
 DEFAULT_BACKEND = "DISTINPUT"
+_IMPORT_LOCK = threading.Lock()
 
 Exchange = Callable[[tuple[float, int], np.ndarray], np.ndarray]
 
@@ -33,7 +39,10 @@ class Collective:
 
     async def join(self, exchange: Exchange, timeout: float) -> None:
         def join() -> None:
-            self._api = _library(self._backend == DEFAULT_BACKEND)
+            with _IMPORT_LOCK:
+                self._api = _library(self._backend == DEFAULT_BACKEND)
+            if self._backend == "GLOO":
+                _keep_gloo_private(self._name, self.rank, self.size)
             self._api.init_collective_group(
                 self.size, self.rank, self._backend, self._name, int(timeout * 1000)
             )
@@ -53,6 +62,16 @@ class Collective:
         if self._group:
             self._thread.submit(self._api.destroy_collective_group, self._name)
         self._thread.shutdown(wait=False)
+
+
+def _keep_gloo_private(name: str, rank: int, size: int) -> None:
+    """On a Ray that is confined to loopback, meet through a file: torch's TCP store listens everywhere."""
+    from torch import distributed
+
+    if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback and not distributed.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        distributed.init_process_group("gloo", f"file://{folder}/{name}", world_size=size, rank=rank)
 
 
 @functools.cache

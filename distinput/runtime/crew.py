@@ -17,6 +17,7 @@ from ray.exceptions import ActorUnavailableError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distinput.errors import DistinputError, WorkerError
+from distinput.pipeline.node import function_name
 from distinput.runtime import embedded
 from distinput.runtime.buffer import DeviceBuffer
 from distinput.runtime.collective import DEFAULT_BACKEND
@@ -31,7 +32,7 @@ logger = logging.getLogger("distinput")
 _PLACING_OPTIONS = {"resources", "num_gpus", "accelerator_type", "label_selector", "placement_group"}
 _RESOURCE_OPTIONS = ("num_cpus", "memory", *sorted(_PLACING_OPTIONS))
 _MAX_CONCURRENT_CALLS = 100_000
-MIN_START_SECONDS = 30.0  # for processes to start, however short the timeout for a step
+MIN_START_SECONDS = 30.0  # for processes to start and import, however short the timeout for a step
 
 remote_class: Any = functools.cache(ray.remote)
 
@@ -142,19 +143,24 @@ class Crew:
         self._supervisor = threading.Thread(target=self._supervise, name="distinput-supervisor", daemon=True)
         self._supervisor.start()
 
-    def install(self, job: Job, recipe: Recipe, stage: str) -> list[Built | None]:
-        """What each worker has built. `stage` is what a worker that takes too long must be in."""
+    def install(self, job: Job, recipe: Recipe) -> list[Built | None]:
+        """What each worker has built."""
         self.link.check()
         stored = ray.put(recipe)
         self._jobs[job.id] = job, stored
         arguments = {"worker": (job, [stored]), "buffer": (job,)}
-        calls = [member.call("install", *arguments[member.role]) for member in self.members]
+        stage, grace = "loading the pipeline", MIN_START_SECONDS
 
         def stalled(late: list[int]) -> str:
             return f"{', '.join(str(self.members[position]) for position in late)}, in {stage}"
 
         try:
-            return self.link.get(calls, stalled)[: self.link.workers]
+            if callable(recipe.source):
+                workers = self.members[: self.link.workers]
+                self.link.get([worker.call("load", [stored]) for worker in workers], stalled, grace=grace)
+                stage, grace = function_name(recipe.source), 0
+            calls = [member.call("install", *arguments[member.role]) for member in self.members]
+            return self.link.get(calls, stalled, grace=grace)[: self.link.workers]
         except BaseException:
             self.remove(job.id)
             raise

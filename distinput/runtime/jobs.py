@@ -12,7 +12,7 @@ from distinput import nest
 from distinput.errors import check_int
 from distinput.pipeline import checkpoint, node
 from distinput.pipeline.dataset import Dataset
-from distinput.pipeline.node import Node, Seed, drawn_seeds, function_name
+from distinput.pipeline.node import Node, Seed, drawn_seeds
 from distinput.pipeline.options import AutoShardPolicy
 from distinput.runtime.crew import Crew
 from distinput.runtime.handout import Handout
@@ -68,7 +68,7 @@ def split_batches(crew: Crew, plan: Node, delivery: Delivery) -> Handout:
             f"remainder={delivery.remainder!r} needs a batch size. End the pipeline with batch()."
         )
     job = delivery.job(sharding.method, drawn_seeds(plan))
-    crew.install(job, Recipe(plan, delivery.count), "loading the pipeline")
+    crew.install(job, Recipe(plan, delivery.count))
     known = (sharding.method.one_sequence and delivery.remainder != "drop") or plan.size == math.inf
     return Handout(
         crew.link,
@@ -86,8 +86,7 @@ def split_batches(crew: Crew, plan: Node, delivery: Delivery) -> Handout:
 def deal_elements(crew: Crew, source: Node | Callable[..., Dataset], delivery: Delivery) -> Handout:
     """A job in which each worker has a pipeline of its own, and deals whole elements to its replicas."""
     job = delivery.job(Method.FUNCTION, [Seed.of(None).value])
-    stage = "loading the pipeline" if isinstance(source, Node) else function_name(source)
-    built = [each for each in crew.install(job, Recipe(source, delivery.count), stage) if each]
+    built = [each for each in crew.install(job, Recipe(source, delivery.count)) if each]
     batch_axes = built[0].batch_axes
     if delivery.remainder == "pad" and (
         not batch_axes or any(each.batch_axes != batch_axes for each in built)

@@ -11,14 +11,14 @@ _INTERVAL_SECONDS = 1.0
 def _gauge(name: str, description: str) -> Any:
     from ray.util.metrics import Gauge
 
-    return Gauge(f"distinput_{name}", description, tag_keys=("dataset", "actor", "stage"))
+    return Gauge(f"distinput_{name}", description, tag_keys=("dataset", "actor", "stage", "reader"))
 
 
 class Gauges:
     """One process's figures for one distributed dataset."""
 
     def __init__(self, dataset: str, actor: str):
-        self._tags = {"dataset": dataset, "actor": actor, "stage": "all"}
+        self._tags = {"dataset": dataset, "actor": actor, "stage": "all", "reader": "all"}
         self._next = 0.0
 
     def due(self) -> bool:
@@ -33,9 +33,9 @@ class Gauges:
         self._set("skipped_records", "Elements that ignore_errors dropped.", status.skipped)
 
     def record_reader(self, reader: str, timing: Any) -> None:
-        self._set("steps", "Steps consumed.", timing.steps, actor=reader)
-        self._set("read_seconds", "Time in loops over the dataset.", timing.seconds, actor=reader)
-        self._set("wait_seconds", "Time spent waiting for input.", timing.waited, actor=reader)
+        self._set("steps", "Steps consumed.", timing.steps, reader=reader)
+        self._set("read_seconds", "Time in loops over the dataset.", timing.seconds, reader=reader)
+        self._set("wait_seconds", "Time spent waiting for input.", timing.waited, reader=reader)
 
     def record_restarts(self, restarts: int) -> None:
         self._set("restarts", "Restarts of an actor.", restarts)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
 from ray import cloudpickle
 
@@ -16,6 +17,7 @@ from distinput import nest
 from distinput.errors import DistinputError
 from distinput.nest import Nest
 from distinput.pipeline.columns import size_of
+from distinput.ragged import Ragged
 from distinput.runtime import reductions
 from distinput.runtime.actor import returns_errors
 from distinput.runtime.link import Link, allow_blocking_calls
@@ -62,9 +64,11 @@ def get_replica_context() -> ReplicaContext:
 
 
 def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """`value` with `replace` applied inside its plain tuples, lists and dicts."""
+    """`value` with `replace` applied inside its tuples, lists and dicts."""
     if type(value) in (tuple, list):
         return type(value)([substitute(each, replace) for each in value])
+    if isinstance(value, tuple) and hasattr(value, "_make") and type(value) is not Parked:
+        return value._make([substitute(each, replace) for each in value])
     if type(value) is dict:
         return {key: substitute(each, replace) for key, each in value.items()}
     return replace(value)
@@ -119,7 +123,7 @@ class Replica:
         self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, park: bool
     ) -> tuple[Any, float]:
         self._context._key = (number, 0)
-        args, kwargs = substitute((args, kwargs), lambda each: each.get() if type(each) is Parked else each)
+        args, kwargs = substitute((args, kwargs), _own)
         start, earlier = perf_counter() - all_reduce_seconds[0], set(readings)
         try:
             result = fn(*args, **kwargs)
@@ -133,6 +137,14 @@ class Replica:
                     reading.fetcher.thread.join()
         seconds = perf_counter() - all_reduce_seconds[0] - start
         return Parked(ray.put([result]), 0) if park and size_of(result) > _PARK_BYTES else result, seconds
+
+
+def _own(argument: Any) -> Any:
+    """An argument that the function may change: arrays come out of Ray read-only."""
+    if type(argument) is Parked:
+        return substitute(argument.get(), _own)
+    array = argument.values if isinstance(argument, Ragged) else argument
+    return argument.copy() if isinstance(array, np.ndarray) and not array.flags.writeable else argument
 
 
 def _combine(calls: Sequence[tuple[str, Nest]]) -> Nest:

@@ -51,7 +51,7 @@ class Schedule:
     def start_of(self, turn: int) -> Position:
         return self.starts.get(turn) or self.starts[turn - 1].next_epoch()
 
-    def begin(self, reader: Reader | None, token: str, reached: int) -> tuple[int, Position]:
+    def begin(self, reader: Reader | None, token: str, reached: int | None) -> tuple[int, Position]:
         """The reader's next turn. If it never said where it left the last, that was before step `reached`."""
         if self.tokens.get(reader) != token:
             turn = self.next_turn(reader)
@@ -60,7 +60,7 @@ class Schedule:
                 self.end_all()
                 self.floor = turn + 1
             else:
-                if turn > self.oldest and self.exits.get(reader, -1) < turn - 1:
+                if reached is not None and turn > self.oldest and self.exits.get(reader, -1) < turn - 1:
                     self._stop(turn - 1, Stop(reached, name_of(reader)))
                 self.turns[reader] = turn + 1
                 if len(self.turns) == self.readers:
@@ -74,7 +74,7 @@ class Schedule:
         """`reader` has begun `turn`, which this schedule has missed if its buffer died just afterwards."""
         while (missed := self.next_turn(reader)) <= turn:
             self.starts[turn] = start
-            self.begin(reader, f"recalled {missed}", 0)
+            self.begin(reader, f"recalled {missed}", None)
 
     def leave(self, reader: Reader | None, exit: Exit) -> None:
         self.recall(reader, exit.turn, exit.start)

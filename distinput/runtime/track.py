@@ -98,8 +98,18 @@ class Track:
             if replica in (None, part.replica) and part.first < stop and part.last >= step
         ]
         snapshots = sorted(each for each in self.shared.snapshots if step <= each[0] < stop)
-        ending = self.ending if self.ending and stop >= self.ending.step else None
+        ending = self.ending if self.ending and stop >= self.ending.step and not self.ending.left else None
         return Served(stop, self.totals(step, stop), parts, snapshots, ending)
+
+    def has_only_its_end_from(self, step: int) -> bool:
+        """Whether the turn is complete, or has failed, with no value at `step` or after it."""
+        ending = self.ending
+        return bool(
+            ending
+            and not ending.left
+            and step >= self.first
+            and not self.totals(step, self.released)[0].any()
+        )
 
     def totals(self, start: int, stop: int) -> np.ndarray:
         rounds = [each for each in self.rounds if each.stop > start and each.start < stop]

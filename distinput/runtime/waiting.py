@@ -19,10 +19,11 @@ class Signal:
             if not waiter.done():
                 waiter.set_result(None)
 
-    async def until(self, condition: Callable[[], Any], timeout: float | None = None) -> bool:
+    async def until(self, condition: Callable[[], Any], timeout: float | None = None) -> Any:
+        """What `condition` returns once that is true, or `None` after `timeout`."""
         try:
             async with asyncio.timeout(timeout):
-                while not condition():
+                while not (result := condition()):
                     waiter = asyncio.get_running_loop().create_future()
                     self._waiters.add(waiter)
                     try:
@@ -30,8 +31,8 @@ class Signal:
                     finally:
                         self._waiters.discard(waiter)
         except TimeoutError:
-            return False
-        return True
+            return None
+        return result
 
 
 class Superseded(DistinputError):

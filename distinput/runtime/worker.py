@@ -81,22 +81,19 @@ class InputWorker(Restartable[Installed]):
         await asyncio.gather(*(self.install(job, [recipe]) for job, recipe in jobs), return_exceptions=True)
         return self._finish_restoring()
 
+    async def load(self, recipe: list[Any]) -> None:
+        """Import what the recipe needs, which may be slow without being stuck."""
+        await _in_thread(lambda: ray.get(recipe[0]))
+
     async def install(self, job: Job, recipe: list[Any]) -> Built | None:
-        if job.id not in self._jobs:
-            plan, count = await _in_thread(lambda: self._build(job, ray.get(recipe[0])))
-            pool = SlotPool(
-                self._number, ray.get_runtime_context().get_node_id(), job.readers, job.buffer_bytes
-            )
-            self._jobs.setdefault(
-                job.id, Installed(job, plan, count, pool, Gauges(job.id, f"worker {self._number}"))
-            )
+        await self._install_once(job.id, partial(self._install, job, recipe[0]))
         if job.layout.method is not Method.FUNCTION:
             return None
         plan = self._jobs[job.id].plan
         return Built(checkpoint.identify(plan), plan.batch_axes, plan.size, Dataset(plan).explain())
 
     async def remove(self, job: str) -> None:
-        if installed := self._jobs.pop(job, None):
+        if installed := await self._uninstall(job):
             installed.pool.close()
             # Lanes refer back to the job, which would hold its memory until a collection.
             while installed.lanes:
@@ -127,7 +124,14 @@ class InputWorker(Restartable[Installed]):
         return await installed.spec
 
     async def status(self, job: str) -> WorkerStatus:
-        return _status(await self._job(job))
+        installed = await self._job(job)
+        installed.gauges.record_worker(status := _status(installed))
+        return status
+
+    async def _install(self, job: Job, recipe: Any) -> None:
+        plan, count = await _in_thread(lambda: self._build(job, ray.get(recipe)))
+        pool = SlotPool(self._number, ray.get_runtime_context().get_node_id(), job.readers, job.buffer_bytes)
+        self._jobs[job.id] = Installed(job, plan, count, pool, Gauges(job.id, f"worker {self._number}"))
 
     def _build(self, job: Job, recipe: Recipe) -> tuple[Node, Any]:
         if isinstance(recipe.source, Node):

@@ -6,8 +6,9 @@ import pickle
 from itertools import islice
 
 import numpy as np
+import psutil
 import pytest
-from support import Tally, frozen, numbers, read_together, rows, write_numbers
+from support import Tally, frozen, numbers, pid_of, read_together, rows, write_numbers
 
 import distinput as di
 
@@ -234,6 +235,9 @@ def test_gloo(ray_session, skewed):
         link = strategy._crew.link
         ask = link.call("buffer", 1, "__ray_call__", lambda _: __import__("torch").distributed.get_backend())
         assert link.get([ask]) == ["gloo"]
+        sockets = psutil.Process(pid_of(strategy, "buffer", 0)).net_connections()
+        hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 def test_the_default_backend_is_a_ray_collective_without_torch(strategy):
@@ -333,7 +337,8 @@ def test_workers_draw_the_same_seeds_inside_a_function(strategy):
 def test_run_with_steps_streams_and_state(strategy, skewed):
     def add_step(batch, *, scale):
         state = di.get_replica_context().state
-        state["total"] = state.get("total", 0) + batch.sum() * scale
+        batch *= scale
+        state["total"] = state.get("total", 0) + batch.sum()
         return {"total": state["total"]}
 
     def add_epoch(stream):
@@ -393,6 +398,12 @@ def test_two_datasets_share_a_strategy(strategy):
             assert rows(valid) == list(range(-7, 0))
     with pytest.raises(di.DistinputError, match="closed"):
         iter(train)
+
+
+def test_the_smallest_budget_still_flows(ray_session):
+    with di.Strategy(2, 1, buffer_bytes=1) as strategy:
+        dist = strategy.distribute_dataset(Dataset.range(12).map(lambda x: np.full(99_999, x)).batch(4))
+        assert [step.values[1][0, 0] for step in dist] == [2, 6, 10]
 
 
 def test_explain_says_where_and_why(strategy, tmp_path):
