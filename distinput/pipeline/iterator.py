@@ -11,11 +11,13 @@ from distinput.errors import CheckpointError, OutOfRangeError
 from distinput.nest import Nest
 from distinput.pipeline import checkpoint
 from distinput.pipeline.checkpoint import Position
-from distinput.pipeline.feed import Mark, forced, moved
+from distinput.pipeline.feed import Mark, Pace, forced, moved
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import Context, Node, drawn_seeds, with_seeds
 from distinput.pipeline.order import Prefetch
 from distinput.pipeline.origins import Failure
+
+_BLOCK_BYTES = 4 << 20  # A batch is a view of its block, so holding one holds this much.
 
 
 class GetNext:
@@ -120,7 +122,7 @@ class DatasetIterator(GetNext):
 
 def _runs(plan: Node, context: Context, start: Mark) -> Iterator[tuple[Mark, Any]]:
     """Lists of elements, and between them single failures."""
-    for mark, block in forced(plan, context, start):
+    for mark, block in forced(plan, context, start, Pace(nbytes=_BLOCK_BYTES)):
         elements, done = block.elements(), 0
         for position in (*block.failures(), len(elements)):
             if position > done:

@@ -63,7 +63,7 @@ class Restartable(Generic[State]):
         await self._installing[job]
 
     async def _uninstall(self, job: str) -> State | None:
-        if installing := self._installing.pop(job, None):
+        if (installing := self._installing.pop(job, None)) and not installing.done():
             await asyncio.wait([installing])
         return self._jobs.pop(job, None)
 

@@ -166,6 +166,8 @@ class Readable:
         return self._latest
 
     def _ask(self, method: str, *arguments: Any) -> Any:
+        if self._closed:
+            raise DistinputError("The distributed dataset is closed.")
         exit = self._latest and self._latest.exit
         return self._handout.link.ask(method, self._handout.job.id, self._reader, exit, *arguments)
 
