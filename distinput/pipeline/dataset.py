@@ -193,7 +193,7 @@ class Dataset:
     @staticmethod
     def zip(*datasets: Any) -> "Dataset":
         """Elements side by side, until the shortest input ends. Takes datasets, or one nest of them."""
-        structure = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
+        structure = datasets[0] if len(datasets) == 1 else datasets
         structure = tuple(structure) if isinstance(structure, list) else structure
         inputs = _plans("zip", nest.leaves(structure))
         numbers = iter(range(len(inputs)))

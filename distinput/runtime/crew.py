@@ -42,23 +42,16 @@ def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
 
     It takes no CPU slot: trainers that hold them all would wait for ever for its input.
     """
-    beside = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
-    placed = (
-        "DEFAULT"
-        if "placement_group" in options
-        else "SPREAD"
-        if _PLACING_OPTIONS & options.keys()
-        else beside
-    )
-    # Ray puts an actor that asks for nothing at all on a random node, so it asks for a byte of memory.
-    return {
-        "num_cpus": 0,
-        "memory": 1,
-        "enable_task_events": False,
-        "scheduling_strategy": placed,
-        "max_concurrency": _MAX_CONCURRENT_CALLS,
-        **options,
-    }
+    placed: Any = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    if _PLACING_OPTIONS & options.keys():
+        placed = "DEFAULT" if "placement_group" in options else "SPREAD"
+    defaults = {"num_cpus": 0, "scheduling_strategy": placed, "enable_task_events": False}
+    # Ray puts an actor that asks for nothing on a random node. A bundle may have no memory to ask for.
+    if "placement_group" not in options and not hasattr(
+        options.get("scheduling_strategy"), "placement_group"
+    ):
+        defaults["memory"] = 1
+    return defaults | options | {"max_concurrency": _MAX_CONCURRENT_CALLS}
 
 
 def start_grace(options: dict[str, Any]) -> float:
@@ -172,7 +165,7 @@ class Crew:
                 member.handle.remove.remote(job)
 
     def close(self) -> None:
-        self.link.failure = DistinputError("The strategy is closed.")
+        """The link must have been failed first, so that nothing takes this for a death."""
         members, self.members = self.members, []
         if ray.is_initialized():
             for member in members:

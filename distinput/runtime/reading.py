@@ -25,7 +25,8 @@ logger = logging.getLogger("distinput")
 
 _PATIENCE_SECONDS = 0.005  # After this long, the workers may be waiting for room that has been made.
 
-readings: "weakref.WeakSet[Reading]" = weakref.WeakSet()  # in this process
+_readings: "weakref.WeakSet[Reading]" = weakref.WeakSet()
+_readings_lock = threading.RLock()
 all_reduce_seconds = [0.0]  # that this process has waited for other replicas
 
 
@@ -58,8 +59,9 @@ class Reading:
         self._reported = Timing()
         self._lock = threading.RLock()
         self.fetcher = Fetcher(handout, reader, turn, start, loader, load, build, self.unreported)
-        readings.add(self)
         self.fetcher.thread.start()
+        with _readings_lock:
+            _readings.add(self)
 
     def position(self) -> Position:
         """As of the last value yielded."""
@@ -172,9 +174,15 @@ class Reading:
         self.fetcher.stop(farewell)
 
 
+def readings() -> set[Reading]:
+    """All in this process."""
+    with _readings_lock:
+        return set(_readings)
+
+
 def readings_of(name: str) -> list[Reading]:
     """Those in this process of a job, or of all a strategy's jobs."""
-    return [each for each in readings if name in (each.handout.job.id, each.handout.link.name)]
+    return [each for each in readings() if name in (each.handout.job.id, each.handout.link.name)]
 
 
 def end_readings(name: str) -> None:

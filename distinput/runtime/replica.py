@@ -124,15 +124,15 @@ class Replica:
     ) -> tuple[Any, float]:
         self._context._key = (number, 0)
         args, kwargs = substitute((args, kwargs), _own)
-        start, earlier = perf_counter() - all_reduce_seconds[0], set(readings)
+        start, earlier = perf_counter() - all_reduce_seconds[0], readings()
         try:
             result = fn(*args, **kwargs)
         except BaseException as error:
-            for reading in set(readings) - earlier:  # The traceback keeps their iterators alive.
+            for reading in readings() - earlier:  # The traceback keeps their iterators alive.
                 reading.close()
             return Failed.of(error), 0.0
         finally:
-            for reading in list(readings):
+            for reading in readings():
                 if reading.exit:  # The schedule must know where it left before the driver asks.
                     reading.fetcher.thread.join()
         seconds = perf_counter() - all_reduce_seconds[0] - start

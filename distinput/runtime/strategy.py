@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from distinput.devices import InputWorkers
-from distinput.errors import check_int
+from distinput.errors import DistinputError, check_int
 from distinput.nest import Nest
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime import embedded, jobs, reductions
@@ -79,11 +79,12 @@ class Strategy:
             undo.callback(embedded.release)
             link = new_link(self.num_workers, len(self._groups), timeout)
             self._crew = Crew(link, backend, max_restarts)
-            undo.callback(end_readings, link.name)
             undo.callback(self._crew.close)
             nodes = replica_nodes or [ray.get_runtime_context().get_node_id()] * self.num_replicas
             self._replicas = Replicas(link, self.num_replicas, for_replicas, nodes)
             undo.callback(self._replicas.close)
+            undo.callback(end_readings, link.name)
+            undo.callback(setattr, link, "failure", DistinputError("The strategy is closed."))
             if (
                 for_replicas
             ):  # Otherwise it is known where they would be, and they start with the first `run`.

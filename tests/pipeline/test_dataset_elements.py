@@ -268,3 +268,15 @@ def test_a_pipeline_imports_no_heavy_library():
     code = "import sys, distinput; list(distinput.Dataset.range(3).batch(2)); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"ray", "torch", "pyarrow", "jax"}.isdisjoint(modules.split())
+
+
+def test_a_zip_of_one_dataset_adds_no_tuple():
+    assert list(di.Dataset.zip(di.Dataset.range(3))) == [0, 1, 2]
+    assert list(di.Dataset.zip((di.Dataset.range(2),))) == [(0,), (1,)]
+
+
+def test_many_passes_of_a_short_source_get_the_randomness_of_single_passes():
+    def draws(dataset):
+        return list(dataset.repeat(3000).random_map(lambda x, rng: rng.integers(2**40), seed=0))
+
+    assert draws(di.Dataset.range(3)) == draws(di.Dataset.range(3).take(3))

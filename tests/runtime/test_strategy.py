@@ -8,6 +8,8 @@ from itertools import islice
 import numpy as np
 import psutil
 import pytest
+from ray.util import get_current_placement_group, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import Tally, frozen, numbers, pid_of, read_together, rows, write_numbers
 
 import distinput as di
@@ -222,6 +224,20 @@ def test_input_workers_may_feed_different_numbers_of_devices(ray_session, tmp_pa
         steps = list(strategy.distribute_dataset(numbers(write_numbers(tmp_path, [300])).batch(7)))
     assert sorted(rows(steps)) == list(range(300))
     assert {step.count for step in steps[:30]} == {7}
+
+
+def test_actors_can_go_into_a_placement_group(ray_session):
+    group = placement_group([{"CPU": 1}])
+    options = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group), "num_cpus": 0.25}
+    try:
+        with di.Strategy(2, 1, worker_options=options, replica_options=options) as strategy:
+            dist = strategy.distribute_dataset(Dataset.range(4).batch(4))
+            found = strategy.run(
+                lambda s: (next(iter(s)).tolist(), get_current_placement_group().id), args=(dist,)
+            )
+        assert found.values == (([0, 1], group.id), ([2, 3], group.id))
+    finally:
+        remove_placement_group(group)
 
 
 def test_gloo(ray_session, skewed):
