@@ -78,7 +78,7 @@ class Assembler:
         start, count = self.position.step, served.stop - self.position.step
         parts = [(chunk, part) for reply in replies for chunk, part in reply.parts]
         nbytes = max(sum(part.region.size for _, part in reply.parts) for reply in replies)
-        pieces = min(1 + nbytes * 8 // self._handout.job.buffer_bytes, 4)
+        pieces = min(1 + nbytes * 8 // self._handout.job.buffer_bytes, 8)
         stops = {start + math.ceil(count * piece / pieces) for piece in range(1, pieces + 1)}
         if start == self._first and nbytes > _SMALL_BYTES:  # The loop is waiting for its first step.
             stops.add(start + math.ceil(count / pieces / 8))

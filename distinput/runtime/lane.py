@@ -124,8 +124,8 @@ class Lane:
         assert order.position and order.layout
         turn, position = order.turn, order.position
         workers = len(self._job.layout.routes)
-        # A quarter is left for slots that readers have finished with, but not yet said so.
-        self._budget = self._job.buffer_bytes * 3 // 4 // len(order.layout.routes[self._worker :: workers])
+        # An eighth is left for slots that readers have finished with, but not yet said so.
+        self._budget = self._job.buffer_bytes * 7 // 8 // len(order.layout.routes[self._worker :: workers])
         goes_on = self._job.reads_ahead and order.layout == self._job.layout
         dealer = partial(self._make_dealer, order.layout, lane, position.seeds, meter, self._budget)
         with suppress(_Superseded):

@@ -75,7 +75,7 @@ class SlotPool:
             slot.regions -= 1
             if slot.use and slot.readers:
                 self._lent.append(slot)
-                while len(self._lent) > _MAX_LENT or (_size(self._lent[:-1]) > self._budget // 4):
+                while len(self._lent) > _MAX_LENT or (_size(self._lent[:-1]) > self._budget // 8):
                     del self._open[self._lent.pop(0).name]
             elif slot.use:
                 self._free.append(slot)

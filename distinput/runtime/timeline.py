@@ -76,8 +76,7 @@ class Timeline:
         if track.start != request.start or step < track.first:
             return Missing(self.order.incarnation)
         if step < track.released or (track.ending and not track.ending.left):
-            replica, nbytes = request.reader and request.reader[0], self.job.buffer_bytes * 3 // 8
-            return track.serve(step, stop.step if stop else NEVER, replica, nbytes)
+            return track.serve(step, stop.step if stop else NEVER, request.reader and request.reader[0])
         # If another buffer has ended the turn for a reader that left, the news is on its way.
         return None if track.ending or track.turn >= self.order.turn else Missing(self.order.incarnation)
 

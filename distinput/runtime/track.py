@@ -79,18 +79,9 @@ class Track:
             self.rounds.append(Round(self.released, totals))
             self.released += totals.shape[1]
 
-    def serve(self, step: int, limit: float, replica: int | None, nbytes: int) -> Served:
-        """Released steps from `step`, before `limit`, with about `nbytes` from each lane at most."""
-        stop = int(min(self.released, limit, step + _MAX_SERVED_STEPS))
-        for chunks in self.chunks.values():
-            size = 0
-            for chunk in chunks:
-                if chunk.start >= stop:
-                    break
-                if size and size + chunk.nbytes > nbytes:
-                    stop = chunk.start
-                size += chunk.nbytes if chunk.stop > step else 0
-        stop = max(stop, step)
+    def serve(self, step: int, limit: float, replica: int | None) -> Served:
+        """The released steps from `step`, before `limit`."""
+        stop = max(step, int(min(self.released, limit, step + _MAX_SERVED_STEPS)))
         parts = [
             (chunk.id, part)
             for chunk in self._overlapping(step, stop)

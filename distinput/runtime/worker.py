@@ -34,7 +34,7 @@ from distinput.sharding.dealer import Dealer, padded_rows
 from distinput.sharding.layout import Layout
 from distinput.sharding.planner import Method
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 32 << 20
 
 
 class Built(NamedTuple):
