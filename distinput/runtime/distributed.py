@@ -160,7 +160,6 @@ class Readable:
         self._end_reading()
         self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
         turn, start = self._ask("begin", self._token)
-
         self._latest = Reading(handout, self._reader, turn, start, self._loader, self._load, build)
         self._token = self._loaded = None
         return self._latest

@@ -22,6 +22,7 @@ from distinput.sharding.dealer import Dealer, Values
 # A chunk waits for others to share its messages, which cost some 10 ms of processor time in all. The
 # wait grows with the incarnation's age, so that the first steps come at once.
 _MAX_LINGER_SECONDS = 0.15
+_SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
 _MAX_CHUNKS = 4096
 
 
@@ -43,25 +44,20 @@ class Lane:
         self._sent: list[Chunk] = []
         self._due = NEVER  # when `_ready` is to be sent
         self._awaited: Callable[[], bool] | None = bool  # what the thread is waiting for, if anything
-        self._full_since: float | None = None
+        self._full = False  # whether that is room
         self._serial = 0
         self._since = 0.0
         self._turn = (0, 0)  # the one being made, and what was skipped before it
         self._budget = 0
+        self._largest = 0  # of its recent chunks, which is the room that the next may need
+        self._ready_bytes = 0
         self.meter = Meter()
         self.nbytes = 0
-        self.full_seconds = 0.0
 
     @property
     def waiting(self) -> bool:
         with self._lock:
             return self._awaited is not None and not self._awaited()
-
-    @property
-    def full_for(self) -> float:
-        """How long the lane has had to wait for room, in all."""
-        since = self._full_since
-        return self.full_seconds + (monotonic() - since if since else 0)
 
     @property
     def skipped(self) -> int:
@@ -101,14 +97,16 @@ class Lane:
         with self._lock:
             if self._pull is not request:
                 return Pulled([], waiting=True)
-            chunks, self._ready, self._due = self._ready, [], NEVER
-            self._sent += chunks
-            return Pulled(chunks, self.waiting, self.waiting and bool(self._full_since), self.meter.file)
+            return Pulled(self._send(), self.waiting, self.waiting and self._full, self.meter.file)
+
+    def _send(self) -> list[Chunk]:
+        chunks, self._ready, self._ready_bytes, self._due = self._ready, [], 0, NEVER
+        self._sent += chunks
+        return chunks
 
     def _restart(self, request: Pull) -> None:
-        self._sent += self._ready
-        self._ready, self._due, self._serial, self._full_since = [], NEVER, 0, None
-        self._since = monotonic()
+        self._send()
+        self._serial, self._since, self._full = 0, monotonic(), False
         # With no order, the lane is not in this incarnation, or this worker has died and missed it.
         self._awaited = None if request.order else bool
         if request.order:
@@ -141,14 +139,17 @@ class Lane:
     def _run_epoch(
         self, make_dealer: Callable[[], Dealer], incarnation: int, turn: int, position: Position
     ) -> None:
-        step, size = position.step, 0
+        step = position.step
 
         def stopped() -> bool:
             return not self._pull.terms.wants(turn, step)
 
         def has_room() -> bool:
-            held = self._sent[-2:] + self._ready
-            fits = self.nbytes + size <= self._budget and len(self._sent) + len(self._ready) < _MAX_CHUNKS
+            held = self._sent[-2:] + self._ready[-2:]
+            fits = (
+                self.nbytes + self._largest <= self._budget
+                and len(self._sent) + len(self._ready) < _MAX_CHUNKS
+            )
             return fits or sum(chunk.id[0] == incarnation for chunk in held) < 2 or stopped()
 
         error: DistinputError | None = None
@@ -161,11 +162,8 @@ class Lane:
                 error = dealing.failure.error(self._worker) if dealing.failure else None
                 size = sum(part.region.size for part in parts)
                 end = max((part.last + 1 for part in parts), default=step)
-                self._offer(
-                    Chunk(
-                        (incarnation, 0), turn, step, dealing.stop, dealing.snapshot, parts, None, size, end
-                    )
-                )
+                chunk = Chunk((incarnation, 0), turn, step, dealing.stop, dealing.snapshot, parts)
+                self._offer(chunk._replace(nbytes=size, end=end))
                 step = int(dealing.stop)
                 self._wait(incarnation, has_room, for_room=True)
                 if stopped():
@@ -191,12 +189,10 @@ class Lane:
                 raise _Superseded
             self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
             self.nbytes += chunk.nbytes
+            self._ready_bytes += chunk.nbytes
+            self._largest = max(self._largest * 7 // 8, chunk.nbytes)
             linger = min(_MAX_LINGER_SECONDS, (monotonic() - self._since) / 2)
-            if (
-                chunk.stop == NEVER
-                or chunk.error
-                or sum(each.nbytes for each in self._ready) >= self._budget * 0.45
-            ):
+            if chunk.stop == NEVER or chunk.error or self._ready_bytes >= self._budget * _SEND_AT:
                 linger = 0
             self._serial += 1
             if (due := monotonic() + linger) < self._due:
@@ -206,12 +202,10 @@ class Lane:
     def _wait(self, incarnation: int, condition: Callable[[], bool], for_room: bool = False) -> None:
         with self._lock:
             if self._pull.incarnation == incarnation and not condition():
-                start = monotonic()
-                self._awaited, self._full_since = condition, start if for_room else None
+                self._awaited, self._full = condition, for_room
                 self._loop.call_soon_threadsafe(self._produced.notify)
                 self._lock.wait_for(lambda: self._pull.incarnation != incarnation or condition())
-                self.full_seconds += monotonic() - start if for_room else 0
                 if self._pull.incarnation == incarnation:
-                    self._awaited = self._full_since = None
+                    self._awaited = None
             if self._pull.incarnation != incarnation:
                 raise _Superseded

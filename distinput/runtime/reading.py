@@ -86,9 +86,8 @@ class Reading:
                 self._segment = self._segment._replace(items=[], nbytes=0)
                 if ending := self._segment.ending:
                     if ending.error:
-                        raise copy.copy(
-                            ending.error
-                        )  # A traceback on the one kept here would hold the iterator.
+                        # A traceback on the one kept here would hold the iterator.
+                        raise copy.copy(ending.error)
                     self._finish()
                 elif self._next_segment(start):
                     for item in self.items:
@@ -135,11 +134,7 @@ class Reading:
             self._last = segment.steps[-2] if segment.items else self._last
             self._steps += len(segment.items)
             self._dropped += segment.dropped
-            self._segment, self.items, self._writer_until = (
-                segment,
-                iter(segment.items),
-                -1,
-            )
+            self._segment, self.items, self._writer_until = segment, iter(segment.items), -1
         fetcher.wake()
         return True
 

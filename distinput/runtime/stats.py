@@ -15,9 +15,6 @@ _STRAGGLER = 1.25  # how much longer than the quickest a replica must work to be
 class Stats(dict[str, Any]):
     """The figures as a dict; `str()` gives them as a report, whose first line is `summary`."""
 
-    def as_dict(self) -> dict[str, Any]:
-        return dict(self)
-
     def __str__(self) -> str:
         lines = [self["summary"], "", "Time in each stage, over all workers:"]
         total = sum(self["stage_seconds"].values()) or 1

@@ -50,7 +50,6 @@ class WorkerStatus(NamedTuple):
     stages: dict[int, str | None]  # what each busy lane is in
     file: str | None
     seconds: dict[str, float]
-    full_seconds: float
     skipped: int
     nbytes: int
 
@@ -188,7 +187,6 @@ def _status(installed: Installed) -> WorkerStatus:
         {number: lane.meter.current for (_, number), lane in lanes.items() if not lane.waiting},
         next((lane.meter.file for lane in lanes.values() if lane.meter.file and not lane.waiting), None),
         seconds,
-        sum(lane.full_for for lane in lanes.values()),
         sum(lane.skipped for lane in lanes.values()),
         sum(lane.nbytes for lane in lanes.values()),
     )
