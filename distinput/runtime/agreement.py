@@ -17,6 +17,7 @@ from distinput.runtime.track import Notes, Track
 _FIRST_STEPS = 256
 _FIRST_WORDS = 1024  # for the notes of all buffers together
 _MAX_STEPS = 65_536
+_SNAPSHOTS = 512  # in a round, from all buffers together; each may always give one
 _CLOSED = -1
 
 
@@ -26,8 +27,11 @@ async def agree(collective: Collective, incarnation: int, track: Track | None, l
     Returns whether all buffers were in the same incarnation.
     """
     rank, size = collective.rank, collective.size
-    notes = Notes(list(track.unshared.snapshots), list(track.unshared.errors)) if track else Notes([], [])
-    blob = pickle.dumps(tuple(notes)) if any(notes) else b""
+    snapshots, errors = track.unshared if track else ([], [])
+    sent = len(snapshots), len(errors)
+    # Everyone gets everyone's notes. Any few snapshots will do: a restore reads on from the one before.
+    few = snapshots[:: 1 + len(snapshots) * size // _SNAPSHOTS]
+    blob = pickle.dumps((few, errors)) if any(sent) else b""
     words = np.frombuffer(blob + bytes(-len(blob) % 4), np.uint32)  # A float64 holds one exactly.
 
     async def add_up(header: np.ndarray, steps: int, room: np.ndarray) -> list[np.ndarray]:
@@ -55,14 +59,14 @@ async def agree(collective: Collective, incarnation: int, track: Track | None, l
     steps = int(np.clip(min(frontiers.min(), end) - track.released, 0, _MAX_STEPS))
     if steps > _FIRST_STEPS or lengths.max() > _FIRST_WORDS // size:
         _, totals, *shared = await add_up(np.zeros(0), steps, lengths.astype(int))
-    del track.unshared.snapshots[: len(notes.snapshots)], track.unshared.errors[: len(notes.errors)]
+    del snapshots[: sent[0]], errors[: sent[1]]
     for member in np.flatnonzero(lengths).tolist():
-        snapshots, errors = pickle.loads(shared[member].astype(np.uint32).tobytes())
-        track.shared.snapshots.extend(snapshots)
-        track.shared.errors.extend(errors)
+        theirs = Notes(*pickle.loads(shared[member].astype(np.uint32).tobytes()))
+        track.shared.snapshots.extend(theirs.snapshots)
+        track.shared.errors.extend(theirs.errors)
     track.release(totals.reshape(3, -1)[:, :steps].copy())
-    if errors := [each for each in track.shared.errors if each[0] <= track.released]:
-        track.ending = Ending(track.released, min(errors, key=lambda each: each[:2])[2])
+    if due := [each for each in track.shared.errors if each[0] <= track.released]:
+        track.ending = Ending(track.released, min(due, key=lambda each: each[:2])[2])
     elif track.released == end or track.released >= stops.min():
         track.ending = Ending(track.released, left=track.released != end)
     return True
