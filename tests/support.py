@@ -52,9 +52,14 @@ def read_together(streams, read=list):
         return list(pool.map(read, [pickle.loads(pickle.dumps(stream)) for stream in streams]))
 
 
-def pid_of(strategy, role, number):
+def inside(strategy, role, number, fn):
+    """What `fn(actor)` returns in one of the strategy's actors."""
     link = strategy._crew.link
-    return link.get([link.call(role, number, "__ray_call__", lambda _: os.getpid())], str)[0]
+    return link.get([lambda: link.actor(role, number).__ray_call__.remote(fn)], str)[0]
+
+
+def pid_of(strategy, role, number):
+    return inside(strategy, role, number, lambda _: os.getpid())
 
 
 def kill(strategy, role, number):

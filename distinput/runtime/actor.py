@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from distinput.errors import DistinputError
 from distinput.runtime.link import Link, allow_blocking_calls
+from distinput.runtime.local_calls import Listener
 from distinput.runtime.waiting import Signal
 
 Actor = TypeVar("Actor")
@@ -38,6 +39,8 @@ def returns_errors(actor_class: type[Actor]) -> type[Actor]:
 
 
 class Restartable(Generic[State]):
+    role: str
+
     def __init__(self, link: Link, number: int):
         allow_blocking_calls()
         self._link = link
@@ -45,16 +48,17 @@ class Restartable(Generic[State]):
         self._life = secrets.token_hex(8)
         self._jobs: dict[str, State] = {}
         self._installing: dict[str, asyncio.Future[None]] = {}
-        self._restored = False
+        self._listener: Listener | None = None  # once it has its jobs again
         self._changed = Signal()
 
-    async def watch(self, life: str, version: int) -> tuple[str, Any]:
+    async def watch(self, life: str) -> str:
         """Returns only in another life. The driver keeps this call open, and so learns of a death."""
-        await self._changed.until(lambda: life != self._life)
-        return self._life, None
+        if life == self._life:
+            await asyncio.Future()
+        return self._life
 
     async def ready(self) -> None:
-        await self._changed.until(lambda: self._restored)
+        await self._changed.until(lambda: self._listener)
 
     async def _install_once(self, job: str, install: Callable[[], Awaitable[None]]) -> None:
         """The driver may ask twice: for a new job, and to restore all jobs."""
@@ -67,13 +71,13 @@ class Restartable(Generic[State]):
             await asyncio.wait([installing])
         return self._jobs.pop(job, None)
 
-    def _finish_restoring(self) -> tuple[str, Any]:
-        self._restored = True
+    def _finish_restoring(self) -> str:
+        self._listener = self._listener or self._link.listen(self, self.role, self._number)
         self._changed.notify()
-        return self._life, None
+        return self._life
 
     async def _job(self, job: str) -> State:
-        if not self._restored:
+        if not self._listener:
             await self.ready()
         self._link.check()
         if job not in self._jobs:

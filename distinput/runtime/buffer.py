@@ -36,6 +36,8 @@ class Installed:
 
 @returns_errors
 class DeviceBuffer(Restartable[Installed]):
+    role = "buffer"
+
     def __init__(self, link: Link, number: int, backend: str):
         super().__init__(link, number)
         self._backend = backend
@@ -46,7 +48,7 @@ class DeviceBuffer(Restartable[Installed]):
 
     # For the driver
 
-    async def restore(self, jobs: list[tuple[Job, bytes | None]], restarts: int) -> tuple[str, Any]:
+    async def restore(self, jobs: list[tuple[Job, bytes | None]], restarts: int) -> str:
         self._incarnation = restarts * _INCARNATIONS_A_LIFE
         for job, schedule in jobs:
             await self.install(job, schedule)
@@ -65,17 +67,15 @@ class DeviceBuffer(Restartable[Installed]):
             self._end(installed, error)
         self._changed.notify()
 
-    async def watch(self, life: str, version: int) -> tuple[str, Any]:
-        """Also returns the schedules that have changed since `version`, which the driver has saved."""
+    async def changes(self, life: str, version: int) -> tuple[str, int, dict[str, bytes]]:
+        """The schedules that have changed since `version`, which the driver has saved."""
         if life == self._life:
             self._saved = version
             self._unsaved = {job: changed for job, changed in self._unsaved.items() if changed > version}
             self._changed.notify()
             await self._changed.until(lambda: self._unsaved)
-        schedules = {
-            job: pickle.dumps(self._jobs[job].schedule) for job in self._unsaved if job in self._jobs
-        }
-        return self._life, (self._version, schedules)
+        jobs = self._unsaved.keys() & self._jobs.keys()
+        return self._life, self._version, {job: pickle.dumps(self._jobs[job].schedule) for job in jobs}
 
     async def file_of(self, worker: int) -> str | None:
         return self._files.get(worker)

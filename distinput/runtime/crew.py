@@ -21,7 +21,7 @@ from distinput.pipeline.node import function_name
 from distinput.runtime import embedded
 from distinput.runtime.buffer import DeviceBuffer
 from distinput.runtime.collective import DEFAULT_BACKEND
-from distinput.runtime.link import RETRY_SECONDS, Call, Link, answers
+from distinput.runtime.link import RETRY_SECONDS, Call, Cancelled, Link, answers
 from distinput.runtime.messages import NEVER, Job, Recipe
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.worker import Built, InputWorker
@@ -70,7 +70,8 @@ def unscheduled(names: Sequence[str], options: dict[str, Any]) -> str:
 
 
 def new_link(workers: int, buffers: int, timeout: float) -> Link:
-    return Link(embedded.address(), f"distinput-{secrets.token_hex(6)}", workers, buffers, timeout)
+    name = f"distinput-{secrets.token_hex(6)}"
+    return Link(embedded.address(), name, workers, buffers, timeout, joined=True)
 
 
 @dataclass(eq=False)
@@ -81,8 +82,6 @@ class Member:
     max_restarts: float
     life: str = ""
     restarts: int = 0
-    restoring: bool = False
-    version: int = 0  # of the schedules saved from it
 
     def call(self, method: str, *arguments: Any) -> Call:
         return functools.partial(getattr(self.handle, method).remote, *arguments)
@@ -111,7 +110,7 @@ class Crew:
         self._max_restarts = max_restarts
         self._jobs: dict[str, tuple[Job, Any]] = {}
         self._schedules: dict[str, bytes] = {}
-        self._supervisor: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
 
     def start(self, layout: Layout, nodes: Sequence[str], worker_options: dict[str, Any]) -> None:
         """`nodes` has each replica's node."""
@@ -131,10 +130,11 @@ class Crew:
         lives = self.link.get(
             list(map(self._restore, self.members)), stalled, grace=start_grace(worker_options)
         )
-        for member, (life, _) in zip(self.members, lives, strict=True):
+        for member, life in zip(self.members, lives, strict=True):
             member.life = life
-        self._supervisor = threading.Thread(target=self._supervise, name="distinput-supervisor", daemon=True)
-        self._supervisor.start()
+        for name, work in {"supervisor": self._supervise, "schedules": self._save_schedules}.items():
+            self._threads.append(threading.Thread(target=work, name=f"distinput-{name}", daemon=True))
+            self._threads[-1].start()
 
     def install(self, job: Job, recipe: Recipe) -> list[Built | None]:
         """What each worker has built."""
@@ -170,8 +170,8 @@ class Crew:
         if ray.is_initialized():
             for member in members:
                 ray.kill(member.handle)
-        if self._supervisor:
-            self._supervisor.join()
+        for thread in self._threads:
+            thread.join()
         self._jobs.clear()
         self.link.handles.clear()
 
@@ -204,8 +204,8 @@ class Crew:
 
         with suppress(RayError, DistinputError):
             for member in self.members:
-                send(member, member.call("watch", member.life, 0))
-            while not self.link.failure and ray.is_initialized():
+                send(member, member.call("watch", member.life))
+            while not self._has_ended():
                 while self.unwanted:
                     self.remove(self.unwanted.popleft())
                 for ref in ray.wait(list(pending), timeout=0.1)[0]:
@@ -218,12 +218,22 @@ class Crew:
                     except RayActorError as error:
                         self._give_up(member, error)
                     else:
-                        send(member, self._follow(member, *answer))
+                        send(member, self._follow(member, answer))
 
-    def _follow(self, member: Member, life: str, saved: Any) -> Call:
+    def _save_schedules(self) -> None:
+        life, version = "", 0
+        with suppress(RayError, DistinputError, Cancelled):
+            while not self._has_ended():
+                life, version, changed = self.link.ask("changes", life, version, cancelled=self._has_ended)
+                self._schedules.update({job: each for job, each in changed.items() if job in self._jobs})
+
+    def _has_ended(self) -> bool:
+        return self.link.failure is not None or not ray.is_initialized()
+
+    def _follow(self, member: Member, life: str) -> Call:
         """Act on a member's answer, and return the next call to it."""
         if life != member.life:
-            member.life, member.version, member.restoring = life, 0, True
+            member.life = life
             member.restarts += 1
             limit = "" if member.max_restarts == NEVER else f" of {member.max_restarts}"
             logger.warning(
@@ -231,18 +241,10 @@ class Crew:
             )
             Gauges(self.link.name, str(member)).record_restarts(member.restarts)
             return self._restore(member)
-        if member.restoring:
-            member.restoring = False
-            for job in list(
-                self._jobs
-            ):  # If the first buffer is down and misses this, its return will do it.
-                self.link.actor("buffer", 0).reset.remote(job, NEVER)
-        elif saved:
-            member.version = saved[0]
-            for job, schedule in saved[1].items():
-                if job in self._jobs:
-                    self._schedules[job] = schedule
-        return member.call("watch", life, member.version)
+        # It has been restored. If the first buffer is down and misses this, its own return will do it.
+        for job in list(self._jobs):
+            self.link.actor("buffer", 0).reset.remote(job, NEVER)
+        return member.call("watch", life)
 
     def _give_up(self, member: Member, error: RayActorError) -> None:
         if self.link.failure:

@@ -13,8 +13,8 @@ def survey(handout: Handout) -> tuple[list[WorkerStatus | None], list[BufferStat
     """Each actor's status, or `None` if it does not answer."""
     link = handout.link
     roles = {"worker": link.workers, "buffer": link.buffers}
-    actors = [link.actor(role, number) for role, count in roles.items() for number in range(count)]
-    statuses = answers([actor.status.remote(handout.job.id) for actor in actors], _ANSWER_SECONDS)
+    calls = [link.call(role, n, "status", handout.job.id) for role in roles for n in range(roles[role])]
+    statuses = answers([call() for call in calls], _ANSWER_SECONDS)
     return statuses[: link.workers], statuses[link.workers :]
 
 

@@ -142,7 +142,7 @@ class Feeder:
         def replaced() -> bool:
             return self.timeline.order is not order
 
-        reply = asyncio.wrap_future(self._link.actor("worker", worker).pull.remote(request).future())
+        reply = asyncio.ensure_future(self._link.call("worker", worker, "pull", request)())
         reply.add_done_callback(wake)
         await self._changed.until(lambda: reply.done() or replaced())
         try:

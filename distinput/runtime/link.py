@@ -2,21 +2,25 @@
 
 import asyncio
 import os
+import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayActorError, RayError
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError
 
 from distinput.errors import DistinputError, StallError, WorkerError
 from distinput.runtime import embedded
+from distinput.runtime.local_calls import Listener, LocalCall
 
 RETRY_SECONDS = 0.02
 _CHECK_SECONDS = 0.1
 
-# Sends a call and returns its reference. We retry calls ourselves, since Ray prints a line for each retry.
+# Sends a call, and returns a `LocalCall` or a Ray reference. We retry calls ourselves, since Ray prints a
+# line for each retry.
 Call = Callable[[], Any]
 
 
@@ -35,26 +39,36 @@ class Link:
     timeout: float
     failure: DistinputError | None = None  # why the actors are gone, once this process knows
     handles: dict[str, Any] = field(default_factory=dict, repr=False)
+    joined: bool = False
+    secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"handles": {}}
+        return vars(self) | {"handles": {}, "joined": False}
 
     def actor_name(self, role: str, number: int) -> str:
         return f"{self.name}-{role}-{number}"
 
     def actor(self, role: str, number: int) -> Any:
-        self.check()
-        name = self.actor_name(role, number)
-        if name not in self.handles or not ray.is_initialized():
-            embedded.join(self.address, self.timeout)
+        self._join()
+        if (name := self.actor_name(role, number)) not in self.handles:
             try:
                 self.handles[name] = ray.get_actor(name, self.address.namespace)
             except ValueError:
                 raise self._gone() from None
         return self.handles[name]
 
+    def listen(self, actor: Any, role: str, number: int) -> Listener:
+        return Listener(actor, self.actor_name(role, number), self.secret)
+
     def call(self, role: str, number: int, method: str, *arguments: Any) -> Call:
-        return lambda: getattr(self.actor(role, number), method).remote(*arguments)
+        """For arguments and results that hold no Ray reference."""
+
+        def send() -> Any:
+            self._join()
+            local = LocalCall.send(self.actor_name(role, number), self.secret, method, arguments)
+            return local or getattr(self.actor(role, number), method).remote(*arguments)
+
+        return send
 
     def check(self) -> None:
         if self.failure:
@@ -77,11 +91,9 @@ class Link:
         while (position := len(results)) < len(refs):
             self.check()
             try:
-                # A `get` that times out would start a transfer from another node all over again.
-                if not large or ray.wait([refs[position]], timeout=_CHECK_SECONDS)[0]:
-                    results.append(raised(ray.get(refs[position], timeout=_CHECK_SECONDS)))
-                    continue
-            except GetTimeoutError:
+                results.append(_result(refs[position], _CHECK_SECONDS, large))
+                continue
+            except TimeoutError:
                 pass
             except ActorUnavailableError:
                 sleep(RETRY_SECONDS)
@@ -91,8 +103,7 @@ class Link:
             if cancelled():
                 raise Cancelled
             if stalled and monotonic() > deadline:
-                ready = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0]) - {refs[position]}
-                late = [number for number, ref in enumerate(refs) if ref not in ready]
+                late = [position, *(n for n in range(position + 1, len(refs)) if _is_out(refs[n]))]
                 raise StallError(f"Waited {self.timeout:g} s for {stalled(late)}.")
         return results
 
@@ -108,6 +119,12 @@ class Link:
                 return raised(await call())
             except ActorUnavailableError:
                 await asyncio.sleep(RETRY_SECONDS)
+
+    def _join(self) -> None:
+        self.check()
+        if not (self.joined and ray.is_initialized()):
+            embedded.join(self.address, self.timeout)
+            self.joined, self.handles = True, {}
 
     def _gone(self) -> DistinputError:
         return self.failure or WorkerError(
@@ -129,12 +146,27 @@ def allow_blocking_calls() -> None:
 
 def answers(refs: Sequence[Any], timeout: float) -> list[Any]:
     """What each call returned, or `None` for one that failed or is still out after `timeout`."""
-    ready = set(ray.wait(list(refs), num_returns=len(refs), timeout=timeout)[0])
+    deadline = monotonic() + timeout
 
     def answer(ref: Any) -> Any:
-        try:
-            return raised(ray.get(ref)) if ref in ready else None
-        except (RayError, DistinputError):
-            return None
+        with suppress(TimeoutError, RayError, DistinputError):
+            return _result(ref, max(0.0, deadline - monotonic()))
 
     return list(map(answer, refs))
+
+
+def _result(ref: Any, timeout: float, large: bool = False) -> Any:
+    if isinstance(ref, LocalCall):
+        return raised(ref.result(timeout))
+    # A `get` that times out would start a transfer from another node all over again.
+    if large and not ray.wait([ref], timeout=timeout)[0]:
+        raise TimeoutError
+    return raised(ray.get(ref, timeout=timeout))
+
+
+def _is_out(ref: Any) -> bool:
+    try:
+        _result(ref, 0.0)
+    except (TimeoutError, RayError, DistinputError) as error:
+        return isinstance(error, TimeoutError)
+    return False

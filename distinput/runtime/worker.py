@@ -69,13 +69,15 @@ class Installed:
 
 @returns_errors
 class InputWorker(Restartable[Installed]):
+    role = "worker"
+
     def __init__(self, link: Link, number: int):
         super().__init__(link, number)
         self._last_life = False
         # A lane that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
 
-    async def restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> tuple[str, Any]:
+    async def restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> str:
         self._last_life = last_life
         await asyncio.gather(*(self.install(job, [recipe]) for job, recipe in jobs), return_exceptions=True)
         return self._finish_restoring()

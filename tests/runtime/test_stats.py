@@ -2,7 +2,7 @@ import json
 import time
 
 import pytest
-from support import numbers, write_numbers
+from support import inside, numbers, write_numbers
 
 import distinput as di
 
@@ -73,12 +73,10 @@ def test_figures_go_to_ray_metrics(strategies):
         Gauge.set = lambda gauge, *rest: (actor.recorded.add(gauge.info["name"]), record(gauge, *rest))
 
     strategy = strategies(4, 2)
-    link = strategy._crew.link
-    link.get([link.call(role, 0, "__ray_call__", spy) for role in ("worker", "buffer")])
+    for role in ("worker", "buffer"):
+        inside(strategy, role, 0, spy)
     with strategy.distribute_dataset(Dataset.range(80).batch(8)) as dist:
         list(dist)
-    recorded = link.get(
-        [link.call(role, 0, "__ray_call__", lambda a: a.recorded) for role in ("worker", "buffer")]
-    )
+    recorded = [inside(strategy, role, 0, lambda actor: actor.recorded) for role in ("worker", "buffer")]
     assert recorded[0] == {"distinput_stage_seconds", "distinput_buffered_bytes", "distinput_skipped_records"}
     assert recorded[1] == {"distinput_steps", "distinput_read_seconds", "distinput_wait_seconds"}

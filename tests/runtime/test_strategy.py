@@ -10,7 +10,7 @@ import psutil
 import pytest
 from ray.util import get_current_placement_group, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from support import Tally, frozen, numbers, pid_of, read_together, rows, write_numbers
+from support import Tally, frozen, inside, numbers, pid_of, read_together, rows, write_numbers
 
 import distinput as di
 
@@ -248,9 +248,9 @@ def test_gloo(ray_session, skewed):
         second.close()
         first.set_epoch(7)
         assert sorted(rows(first)) == list(range(53))
-        link = strategy._crew.link
-        ask = link.call("buffer", 1, "__ray_call__", lambda _: __import__("torch").distributed.get_backend())
-        assert link.get([ask]) == ["gloo"]
+        assert (
+            inside(strategy, "buffer", 1, lambda _: __import__("torch").distributed.get_backend()) == "gloo"
+        )
         sockets = psutil.Process(pid_of(strategy, "buffer", 0)).net_connections()
         hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
         assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -266,8 +266,7 @@ def test_the_default_backend_is_a_ray_collective_without_torch(strategy):
 
     with strategy.distribute_dataset(Dataset.range(8).batch(4)) as dist:
         list(dist)
-        link = strategy._crew.link
-        assert link.get([link.call("buffer", 1, "__ray_call__", look)]) == [(False, {2})]
+        assert inside(strategy, "buffer", 1, look) == (False, {2})
 
 
 @pytest.mark.parametrize("topology", [(4, 2), (1, 3)])

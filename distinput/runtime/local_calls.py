@@ -1,0 +1,120 @@
+"""Calls to an actor on this machine, over a Unix socket: a Ray call costs ten times the processor time.
+
+Each call is one connection. The socket has no file, so it ends with its actor. Since messages are
+pickles, an actor reads only those that begin with its strategy's secret, and a caller talks only to a
+process of its own user.
+"""
+
+import asyncio
+import hmac
+import os
+import pickle
+import socket
+import struct
+import traceback
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+from ray import cloudpickle
+from ray.exceptions import ActorUnavailableError
+
+_READ_BYTES = 1 << 16
+_CREDENTIALS = struct.Struct("iII")  # process, user, group
+
+
+class Listener:
+    """Answers local calls to an actor's methods, on its event loop."""
+
+    def __init__(self, actor: Any, name: str, secret: bytes):
+        self._actor = actor
+        self._secret = secret
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
+        self._socket = socket.socket(socket.AF_UNIX)
+        os.register_at_fork(after_in_child=self._socket.close)  # A child might outlive the actor.
+        with suppress(OSError):  # Only Linux has such addresses. Elsewhere, all calls take Ray.
+            self._socket.bind(f"\0{name}")
+            self._socket.listen(socket.SOMAXCONN)
+            self._socket.setblocking(False)
+            self._loop.add_reader(self._socket, self._accept)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            task = self._loop.create_task(self._answer(self._socket.accept()[0]))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):  # The caller need not wait.
+            connection.setblocking(False)
+            if hmac.compare_digest(await self._loop.sock_recv(connection, len(self._secret)), self._secret):
+                await self._loop.sock_sendall(connection, await self._run(await _read_all(connection)))
+            connection.shutdown(socket.SHUT_RDWR)  # Closing would not do, if a forked child has it too.
+
+    async def _run(self, request: bytes) -> bytes:
+        try:
+            method, arguments = pickle.loads(request)
+            return cloudpickle.dumps((await getattr(self._actor, method)(*arguments), None))
+        except Exception:
+            return pickle.dumps((None, traceback.format_exc()))
+
+
+class LocalCall:
+    """A call that has been sent. Await it, or ask for its `result`."""
+
+    def __init__(self, connection: socket.socket):
+        self._connection = connection
+        self._pieces: list[bytes] = []
+
+    def __del__(self) -> None:
+        self._connection.close()
+
+    @classmethod
+    def send(cls, name: str, secret: bytes, method: str, arguments: tuple[Any, ...]) -> "LocalCall | None":
+        """`None` if the actor is not listening here, or if the socket cannot take the whole call at once."""
+        call = cls(connection := socket.socket(socket.AF_UNIX))
+        with suppress(OSError):
+            connection.setblocking(False)
+            connection.connect(f"\0{name}")
+            if _is_ours(connection):
+                connection.sendall(secret + cloudpickle.dumps((method, arguments)))
+                connection.shutdown(socket.SHUT_WR)
+                return call
+        return None
+
+    def result(self, timeout: float) -> Any:
+        """After a `TimeoutError` it can be asked again."""
+        self._connection.settimeout(max(timeout, 1e-6))
+        with suppress(ConnectionError):
+            while piece := self._connection.recv(_READ_BYTES):
+                self._pieces.append(piece)
+        return _opened(b"".join(self._pieces))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return _opened((yield from _read_all(self._connection).__await__()))
+
+
+def _is_ours(connection: socket.socket) -> bool:
+    """A process in another container has the number 0, and its user's number means nothing here."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    process, user, _ = _CREDENTIALS.unpack(credentials)
+    return process != 0 and user == os.geteuid()
+
+
+async def _read_all(connection: socket.socket) -> bytes:
+    loop, pieces = asyncio.get_running_loop(), []
+    with suppress(ConnectionError):
+        while piece := await loop.sock_recv(connection, _READ_BYTES):
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _opened(reply: bytes) -> Any:
+    try:
+        result, failure = pickle.loads(reply)
+    except (EOFError, pickle.UnpicklingError):
+        raise ActorUnavailableError("It died before it had answered.", None) from None
+    if failure:
+        raise RuntimeError(f"An actor failed.\n\n{failure}")
+    return result
