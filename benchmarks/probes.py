@@ -11,6 +11,7 @@ import ray
 from ray.actor import ActorHandle
 
 from distinput.pipeline.meter import Meter
+from distinput.runtime.local_calls import LocalCall
 from distinput.runtime.metrics import Gauges
 
 _NO_STAGE = nullcontext()
@@ -42,11 +43,17 @@ def calls_sent() -> Counter[str]:
 @cache
 def _call_log() -> list[str]:
     log: list[str] = []  # Appending is safe from any thread; adding to a count is not.
-    send = ActorHandle._actor_method_call
+    through_ray, locally = ActorHandle._actor_method_call, LocalCall.send
 
-    def logged(handle: Any, method_name: str, *arguments: Any, **keywords: Any) -> Any:
+    def logged_through_ray(handle: Any, method_name: str, *arguments: Any, **keywords: Any) -> Any:
         log.append(method_name)
-        return send(handle, method_name, *arguments, **keywords)
+        return through_ray(handle, method_name, *arguments, **keywords)
 
-    ActorHandle._actor_method_call = logged  # type: ignore[method-assign,assignment]
+    def logged_locally(name: str, secret: bytes, method: str, arguments: Any) -> LocalCall | None:
+        if call := locally(name, secret, method, arguments):
+            log.append(method)
+        return call
+
+    ActorHandle._actor_method_call = logged_through_ray  # type: ignore[method-assign,assignment]
+    LocalCall.send = logged_locally  # type: ignore[method-assign,assignment]
     return log

@@ -1,4 +1,4 @@
-"""The errors that distinput raises, and the check behind most `ValueError`s."""
+"""The errors that distinput raises, and the checks behind most `ValueError`s."""
 
 import operator
 from typing import Any
@@ -54,4 +54,10 @@ def check_int(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         bound = "greater than zero" if minimum == 1 else f"at least {minimum}"
         raise ValueError(f"{name} must be {bound}.")
+    return number
+
+
+def check_index(name: str, value: Any, count: int) -> int:
+    if not 0 <= (number := check_int(name, value)) < count:
+        raise ValueError(f"{name} must be between 0 and {count - 1}")
     return number

@@ -1,7 +1,5 @@
 """Input for a Ray Train loop: every rank asks for its stream, and rank 0 runs the strategy."""
 
-import pickle
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,9 +7,10 @@ import ray
 import ray.train
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
-from distinput.errors import DistinputError, check_int
+from distinput.errors import check_int
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime.distributed import DistributedDataset, ReplicaStream
+from distinput.runtime.failed import Failed
 from distinput.runtime.strategy import Strategy
 
 __all__ = ["get_stream"]
@@ -88,23 +87,13 @@ def _from_rank_zero(rank: int, make: Callable[[], T]) -> T:
 
     if rank:
         [outcome] = ray.get(broadcast_from_rank_zero([])[0])
-        if isinstance(outcome, Exception):
-            raise outcome
+        if type(outcome) is Failed:
+            raise outcome.error
         return outcome
     try:
         outcome = make()
     except Exception as error:
-        share(_portable(error))
+        share(Failed.of(error, "rank 0"))
         raise
     share(outcome)
     return outcome
-
-
-def _portable(error: Exception) -> Exception:
-    """A copy of `error` that survives pickling, with its traceback as text."""
-    try:
-        copy = pickle.loads(ray.cloudpickle.dumps(error))
-    except Exception:
-        copy = DistinputError(f"{type(error).__name__}: {error}")
-    copy.add_note(f"Raised on rank 0:\n{''.join(traceback.format_exception(error))}")
-    return copy

@@ -45,15 +45,15 @@ class Writer:
     """Writes the checkpoints of the steps that share snapshots, each in under a microsecond."""
 
     def __init__(self, pipeline: str, position: Position):
-        self._body = (
+        body = (
             f'{{"epoch":{position.epoch},"seeds":{_dumps(position.seeds)},"pipeline":{pipeline},'
             f'"layout":{position.layout or "null"},"lanes":[{",".join(position.snapshots)}],'
         )
-        self._checksum = zlib.crc32(self._body.encode())
+        self._head, self._checksum = f'{body}"step":', zlib.crc32(body.encode())
 
     def write(self, step: int) -> dict[str, Any]:
         # One string, because torch.distributed.checkpoint loads only keys that it has been shown.
-        return {"version": VERSION, "state": f'{self._body}"step":{step},"check":{self._checksum + step}}}'}
+        return {"version": VERSION, "state": f'{self._head}{step},"check":{self._checksum + step}}}'}
 
 
 def read(state: Any, pipeline: str) -> Position:

@@ -1,8 +1,6 @@
 """Iterating over a plan in this process."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from functools import cached_property
 from operator import length_hint
 from typing import Any
@@ -16,6 +14,7 @@ from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import Context, Node, drawn_seeds, with_seeds
 from distinput.pipeline.order import Prefetch
 from distinput.pipeline.origins import Failure
+from distinput.threads import in_thread
 
 _BLOCK_BYTES = 4 << 20  # A batch is a view of its block, so holding one holds this much.
 
@@ -134,16 +133,8 @@ def _runs(plan: Node, context: Context, start: Mark) -> Iterator[tuple[Mark, Any
 
 def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
     """Makes each item while the one before is in use. No thread outlives the item that it makes."""
-
-    def make(future: Future[Any]) -> None:
-        try:
-            future.set_result(next(items, None))
-        except BaseException as error:
-            future.set_exception(error)
-
     item = next(items, None)
     while item is not None:
-        future: Future[Any] = Future()
-        threading.Thread(target=make, args=(future,), name="distinput-prefetch", daemon=True).start()
+        following = in_thread(lambda: next(items, None), "prefetch")
         yield item
-        item = future.result()
+        item = following.result()

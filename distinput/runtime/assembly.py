@@ -10,8 +10,9 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.checkpoint import Position
 from distinput.runtime.handout import Handout
-from distinput.runtime.messages import ChunkId, Ending, Part, Region, Served
-from distinput.runtime.parts import Parked, pad
+from distinput.runtime.messages import ChunkId, Ending, Part, Reader, Region, Served
+from distinput.runtime.parts import Loader, Parked, pad
+from distinput.sharding.layout import Layout
 from distinput.spec import zeros_of
 
 _NO_SNAPSHOT = "[null,0]"
@@ -21,6 +22,18 @@ _SMALL_BYTES = 1 << 20
 Build = Callable[[list[list[Nest]], np.ndarray, list[Any]], list[Any]]
 # Gives each part's values, or `None` for one that went with its worker.
 Load = Callable[[Sequence[Part], Callable[[], bool]], list[list[Nest] | None]]
+
+
+class Assignment(NamedTuple):
+    """One reader's part in one turn."""
+
+    handout: Handout
+    reader: Reader | None
+    turn: int
+    start: Position
+    loader: Loader
+    load: Load
+    build: Build
 
 
 class Segment(NamedTuple):
@@ -50,35 +63,27 @@ class Lost(Exception):
 
 
 class Assembler:
-    def __init__(
-        self,
-        handout: Handout,
-        replicas: range,
-        start: Position,
-        load: Load,
-        build: Build,
-        cancelled: Callable[[], bool],
-    ):
-        layout = handout.layout_of(start)
+    def __init__(self, assignment: Assignment, layout: Layout, cancelled: Callable[[], bool]):
+        handout, reader, start = assignment.handout, assignment.reader, assignment.start
         lanes = 1 if layout.method.one_sequence else len(layout.routes)
         self.position = start._replace(
             snapshots=start.snapshots or (_NO_SNAPSHOT,) * lanes, layout=layout.to_json()
         )
         self.loaded: dict[Region, list[Nest]] = {}  # A part is loaded once, and may span segments.
         self._handout = handout
-        self._replicas = replicas
+        self._replicas = range(handout.replicas) if reader is None else range(reader[0], reader[0] + 1)
         self._first = start.step
-        self._load = load
-        self._build = build
+        self._load = assignment.load
+        self._build = assignment.build
         self._cancelled = cancelled
 
-    def segments(self, replies: list[Served]) -> Iterator[Segment]:
-        """The steps that all replies have. Small segments let room be made for the workers sooner."""
+    def segments(self, replies: list[Served], segment_bytes: int) -> Iterator[Segment]:
+        """The steps that all replies have."""
         served = min(replies, key=lambda reply: reply.stop)
         start, count = self.position.step, served.stop - self.position.step
         parts = [(chunk, part) for reply in replies for chunk, part in reply.parts]
-        nbytes = max(sum(part.region.size for _, part in reply.parts) for reply in replies)
-        pieces = min(1 + nbytes * 8 // self._handout.job.buffer_bytes, 8)
+        nbytes = sum(part.region.size for _, part in parts)
+        pieces = min(1 + nbytes // (segment_bytes + 1), 8)
         stops = {start + math.ceil(count * piece / pieces) for piece in range(1, pieces + 1)}
         if start == self._first and nbytes > _SMALL_BYTES:  # The loop is waiting for its first step.
             stops.add(start + math.ceil(count / pieces / 8))

@@ -19,7 +19,7 @@ from distinput.runtime.actor import Restartable, returns_errors
 from distinput.runtime.collective import Collective
 from distinput.runtime.feeder import BufferStatus, Feeder
 from distinput.runtime.link import Link, raised
-from distinput.runtime.messages import POLL_SECONDS, Fetch, Job, News, Order, Reader, Stop, Timing
+from distinput.runtime.messages import POLL_SECONDS, Fetch, Job, News, Order, Reader, Release, Stop, Timing
 from distinput.runtime.schedule import Exit, Schedule
 from distinput.runtime.waiting import Hub
 
@@ -94,8 +94,8 @@ class DeviceBuffer(Restartable[Installed]):
         if order:
             feeder.obey(order)
 
-    async def fetch(self, request: Fetch) -> Any:
-        return await (await self._job(request.job)).feeder.fetch(request)
+    async def fetch(self, request: Fetch, released: list[Release], timing: Timing) -> Any:
+        return await (await self._job(request.job)).feeder.fetch(request, released, timing)
 
     # As the leader
 

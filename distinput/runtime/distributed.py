@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from distinput import nest
-from distinput.errors import DistinputError, check_int
+from distinput.errors import DistinputError, check_index, check_int
 from distinput.nest import Nest
 from distinput.pipeline import checkpoint
 from distinput.pipeline.checkpoint import Position
 from distinput.pipeline.dataset import cardinality_of
 from distinput.pipeline.iterator import GetNext
 from distinput.runtime import stats
-from distinput.runtime.assembly import Build, Load
+from distinput.runtime.assembly import Assignment, Build, Load
 from distinput.runtime.crew import Crew, Lease
 from distinput.runtime.handout import Handout
 from distinput.runtime.link import answers
@@ -156,11 +156,12 @@ class Readable:
         self._loaded, self._token = start, None
 
     def _begin(self, build: Build) -> Reading:
-        handout = self._handout
         self._end_reading()
         self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
         turn, start = self._ask("begin", self._token)
-        self._latest = Reading(handout, self._reader, turn, start, self._loader, self._load, build)
+        self._latest = Reading(
+            Assignment(self._handout, self._reader, turn, start, self._loader, self._load, build)
+        )
         self._token = self._loaded = None
         return self._latest
 
@@ -224,14 +225,9 @@ class DistributedDataset(Readable):
 
     def replica(self, replica_id: int, reader: int = 0) -> ReplicaStream:
         """The stream of one replica. With `readers=n`, each of its n readers gets the same bytes."""
-        limits = {
-            "replica_id": (replica_id, self._handout.replicas),
-            "reader": (reader, self._handout.job.readers),
-        }
-        for name, (number, count) in limits.items():
-            if not 0 <= check_int(name, number) < count:
-                raise ValueError(f"{name} must be between 0 and {count - 1}")
-        return ReplicaStream(self._handout, (int(replica_id), int(reader)), self._lease)
+        replica_id = check_index("replica_id", replica_id, self._handout.replicas)
+        reader = check_index("reader", reader, self._handout.job.readers)
+        return ReplicaStream(self._handout, (replica_id, reader), self._lease)
 
     def stats(self) -> stats.Stats:
         """Whether the trainer is waiting, and for what. A dict that prints as a report."""

@@ -5,6 +5,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Coroutine
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 from ray.exceptions import ActorUnavailableError, RayActorError
@@ -34,6 +35,7 @@ from distinput.runtime.timeline import Timeline
 from distinput.runtime.waiting import Superseded
 
 _KEEP_ALIVE_SECONDS = 60.0  # GLOO gives up on an all-reduce after half an hour.
+_MAX_HEAD_START_SECONDS = 0.005
 
 
 class BufferStatus(NamedTuple):
@@ -79,10 +81,12 @@ class Feeder:
         if self._gauges.due():
             self._publish()
 
-    async def fetch(self, request: Fetch) -> Served | Missing | Stop | None:
-        for release in request.released:
+    async def fetch(
+        self, request: Fetch, released: list[Release], timing: Timing
+    ) -> Served | Missing | Stop | None:
+        for release in released:
             self._released[release[0]].append(release)
-        self.record(request.reader, request.timing)
+        self.record(request.reader, timing)
         self.timeline.move(request.reader, request.turn, request.consumed)
         if (step := request.step) is None:
             return None
@@ -130,7 +134,7 @@ class Feeder:
                     track.add(lane, chunk)
             self._changed.notify()
             if pulled.waiting:
-                await self._changed.until(partial(self._has_news, request, order, held + len(pulled.chunks)))
+                await self._rest(request, order, held + len(pulled.chunks))
 
     async def _ask(self, worker: int, request: Pull, order: Order) -> Pulled | None:
         """The worker's reply, or `None` once there is a new order."""
@@ -152,6 +156,15 @@ class Feeder:
             await self._link.deliver(self._link.call("buffer", 0, "reset", self._job.id, order.incarnation))
             await self._changed.until(replaced)
             return None
+
+    async def _rest(self, request: Pull, order: Order, held: int) -> None:
+        """Until a lane that is waiting can go on."""
+        start = monotonic()
+        await self._changed.until(partial(self._has_news, request, order, held))
+        # It is ahead, so the reader that has woken it gets the processor first.
+        head_start = min((monotonic() - start) / 4, _MAX_HEAD_START_SECONDS)
+        if head_start > 0.001:  # The loop's timers are no finer.
+            await self._changed.until(lambda: self.timeline.order is not order, head_start)
 
     def _has_news(self, request: Pull, order: Order, held: int) -> bool:
         """Whether a lane that is waiting could go on if it were asked again."""

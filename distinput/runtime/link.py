@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing import connection
 from time import monotonic, sleep
 from typing import Any
 
@@ -61,7 +62,7 @@ class Link:
         return Listener(actor, self.actor_name(role, number), self.secret)
 
     def call(self, role: str, number: int, method: str, *arguments: Any) -> Call:
-        """For arguments and results that hold no Ray reference."""
+        """Over a socket if it can be, and otherwise through Ray."""
 
         def send() -> Any:
             self._join()
@@ -91,7 +92,7 @@ class Link:
         while (position := len(results)) < len(refs):
             self.check()
             try:
-                results.append(_result(refs[position], _CHECK_SECONDS, large))
+                results.append(result_of(refs[position], _CHECK_SECONDS, large))
                 continue
             except TimeoutError:
                 pass
@@ -150,12 +151,23 @@ def answers(refs: Sequence[Any], timeout: float) -> list[Any]:
 
     def answer(ref: Any) -> Any:
         with suppress(TimeoutError, RayError, DistinputError):
-            return _result(ref, max(0.0, deadline - monotonic()))
+            return result_of(ref, max(0.0, deadline - monotonic()))
 
     return list(map(answer, refs))
 
 
-def _result(ref: Any, timeout: float, large: bool = False) -> Any:
+def finished(refs: Sequence[Any]) -> list[Any]:
+    """Waits until some of the calls have been answered, and returns those."""
+    local: list[Any] = [ref for ref in refs if isinstance(ref, LocalCall)]
+    remote = [ref for ref in refs if not isinstance(ref, LocalCall)]
+    if not local:
+        return ray.wait(remote)[0]
+    while True:
+        if ready := connection.wait(local, _CHECK_SECONDS) or (remote and ray.wait(remote, timeout=0)[0]):
+            return ready
+
+
+def result_of(ref: Any, timeout: float | None = None, large: bool = False) -> Any:
     if isinstance(ref, LocalCall):
         return raised(ref.result(timeout))
     # A `get` that times out would start a transfer from another node all over again.
@@ -166,7 +178,7 @@ def _result(ref: Any, timeout: float, large: bool = False) -> Any:
 
 def _is_out(ref: Any) -> bool:
     try:
-        _result(ref, 0.0)
+        result_of(ref, 0.0)
     except (TimeoutError, RayError, DistinputError) as error:
         return isinstance(error, TimeoutError)
     return False

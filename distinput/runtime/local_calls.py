@@ -7,20 +7,31 @@ process of its own user.
 
 import asyncio
 import hmac
+import io
 import os
 import pickle
 import socket
 import struct
 import traceback
+import weakref
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
-from ray import cloudpickle
+from ray import ObjectRef, cloudpickle
+from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError
 
+_SMALL_BYTES = 1 << 17  # A socket takes this much without making the caller wait.
 _READ_BYTES = 1 << 16
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
+
+_actor_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+class ConnectionLost(ActorUnavailableError):
+    def __init__(self) -> None:
+        super().__init__("It closed the connection before it had answered.", None)
 
 
 class Listener:
@@ -31,31 +42,28 @@ class Listener:
         self._secret = secret
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
-        self._socket = socket.socket(socket.AF_UNIX)
-        os.register_at_fork(after_in_child=self._socket.close)  # A child might outlive the actor.
+        self._socket = _own(socket.socket(socket.AF_UNIX))
+        os.register_at_fork(after_in_child=_close_actor_sockets)
         with suppress(OSError):  # Only Linux has such addresses. Elsewhere, all calls take Ray.
             self._socket.bind(f"\0{name}")
             self._socket.listen(socket.SOMAXCONN)
-            self._socket.setblocking(False)
             self._loop.add_reader(self._socket, self._accept)
 
     def _accept(self) -> None:
         with suppress(OSError):
-            task = self._loop.create_task(self._answer(self._socket.accept()[0]))
+            task = self._loop.create_task(self._answer(_own(self._socket.accept()[0])))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # The caller need not wait.
-            connection.setblocking(False)
             if hmac.compare_digest(await self._loop.sock_recv(connection, len(self._secret)), self._secret):
                 await self._loop.sock_sendall(connection, await self._run(await _read_all(connection)))
-            connection.shutdown(socket.SHUT_RDWR)  # Closing would not do, if a forked child has it too.
 
     async def _run(self, request: bytes) -> bytes:
         try:
             method, arguments = pickle.loads(request)
-            return cloudpickle.dumps((await getattr(self._actor, method)(*arguments), None))
+            return _dumps((await getattr(self._actor, method)(*arguments), None), io.BytesIO())
         except Exception:
             return pickle.dumps((None, traceback.format_exc()))
 
@@ -72,20 +80,25 @@ class LocalCall:
 
     @classmethod
     def send(cls, name: str, secret: bytes, method: str, arguments: tuple[Any, ...]) -> "LocalCall | None":
-        """`None` if the actor is not listening here, or if the socket cannot take the whole call at once."""
-        call = cls(connection := socket.socket(socket.AF_UNIX))
+        """`None` if the actor is not listening here, or the call is no `small_pickle`."""
+        if (request := small_pickle((method, arguments))) is None:
+            return None
         with suppress(OSError):
+            call = cls(connection := socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
             connection.connect(f"\0{name}")
             if _is_ours(connection):
-                connection.sendall(secret + cloudpickle.dumps((method, arguments)))
+                connection.sendall(secret + request, socket.MSG_NOSIGNAL)
                 connection.shutdown(socket.SHUT_WR)
                 return call
         return None
 
-    def result(self, timeout: float) -> Any:
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def result(self, timeout: float | None) -> Any:
         """After a `TimeoutError` it can be asked again."""
-        self._connection.settimeout(max(timeout, 1e-6))
+        self._connection.settimeout(None if timeout is None else max(timeout, 1e-6))
         with suppress(ConnectionError):
             while piece := self._connection.recv(_READ_BYTES):
                 self._pieces.append(piece)
@@ -93,6 +106,46 @@ class LocalCall:
 
     def __await__(self) -> Generator[Any, None, Any]:
         return _opened((yield from _read_all(self._connection).__await__()))
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ObjectRef | ActorHandle):
+            raise pickle.PicklingError("Only Ray may carry its references, since it counts who holds them.")
+        if isinstance(value, type) and value.__module__.startswith("distinput."):
+            return NotImplemented  # It is slow to find out that a class can go by name.
+        return super().reducer_override(value)
+
+
+class _SmallStream(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _SMALL_BYTES:
+            raise BufferError
+        return super().write(data)
+
+
+def small_pickle(message: Any) -> bytes | None:
+    """`None` for what is better left to Ray: it is large, holds Ray's references or cannot be pickled."""
+    with suppress(Exception):
+        return _dumps(message, _SmallStream())
+    return None
+
+
+def _dumps(message: Any, stream: io.BytesIO) -> bytes:
+    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(message)
+    return stream.getvalue()
+
+
+def _own(connection: socket.socket) -> socket.socket:
+    _actor_sockets.add(connection)
+    connection.setblocking(False)
+    return connection
+
+
+def _close_actor_sockets() -> None:
+    """Callers learn of a death when they close, so a forked child must not hold them open."""
+    for connection in _actor_sockets:
+        connection.close()
 
 
 def _is_ours(connection: socket.socket) -> bool:
@@ -114,7 +167,7 @@ def _opened(reply: bytes) -> Any:
     try:
         result, failure = pickle.loads(reply)
     except (EOFError, pickle.UnpicklingError):
-        raise ActorUnavailableError("It died before it had answered.", None) from None
+        raise ConnectionLost from None
     if failure:
-        raise RuntimeError(f"An actor failed.\n\n{failure}")
+        raise RuntimeError(f"An actor could not answer.\n\n{failure}")
     return result

@@ -169,8 +169,6 @@ class Fetch(NamedTuple):
     consumed: int
     step: int | None  # the first that is wanted, if any is
     incarnation: int  # Wait for at least this one.
-    released: list[Release]
-    timing: Timing
 
 
 class Ending(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distinput.devices import DeviceSpec, device_names, device_positions
-from distinput.errors import DistinputError, OutOfRangeError, check_int
+from distinput.errors import DistinputError, OutOfRangeError, check_index, check_int
 from distinput.nest import Nest
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime.distributed import DistributedDataset, DistributedIterator
@@ -100,13 +100,10 @@ class MultiDeviceIterator:
         self.close()
 
     def _positions(self, device: Any) -> list[int]:
-        everyone = list(range(len(self.devices)))
         if device is None:
-            return everyone
+            return list(range(len(self.devices)))
         if not isinstance(device, str | DeviceSpec):
-            if check_int("device", device) not in everyone:
-                raise ValueError(f"A device's position must be between 0 and {everyone[-1]}")
-            return [device]
+            return [check_index("A device's position", device, len(self.devices))]
         named = device_positions(self.devices, device)
         if not named:
             raise ValueError(f"{device} is not one of the devices {self.devices}.")

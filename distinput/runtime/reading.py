@@ -2,10 +2,10 @@
 
 import copy
 import logging
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from operator import length_hint
+from collections.abc import Callable
 from queue import Empty
 from time import perf_counter
 from typing import Any
@@ -14,16 +14,12 @@ from distinput.errors import DistinputError, StallError
 from distinput.pipeline import checkpoint
 from distinput.pipeline.checkpoint import Position
 from distinput.runtime import diagnosis
-from distinput.runtime.assembly import Build, Load, Segment
+from distinput.runtime.assembly import Assignment, Segment
 from distinput.runtime.fetcher import Fetcher
-from distinput.runtime.handout import Handout
-from distinput.runtime.messages import NEVER, Reader, Timing
-from distinput.runtime.parts import Loader
+from distinput.runtime.messages import Timing
 from distinput.runtime.schedule import Exit
 
 logger = logging.getLogger("distinput")
-
-_PATIENCE_SECONDS = 0.005  # After this long, the workers may be waiting for room that has been made.
 
 _readings: "weakref.WeakSet[Reading]" = weakref.WeakSet()
 _readings_lock = threading.RLock()
@@ -31,34 +27,28 @@ all_reduce_seconds = [0.0]  # that this process has waited for other replicas
 
 
 class Reading:
-    def __init__(
-        self,
-        handout: Handout,
-        reader: Reader | None,
-        turn: int,
-        start: Position,
-        loader: Loader,
-        load: Load,
-        build: Build,
-    ):
-        self.handout = handout
-        self.turn = turn
-        self.items: Iterator[Any] = iter([])
+    items: Any  # an iterator over the rest of the segment
+    _left: Callable[[], int]  # how many that is
+    _step_with: list[int]  # the position, with so many left
+    _segment: Segment
+    _writer: checkpoint.Writer
+    _writer_until: int  # the first step that needs a new one
+
+    def __init__(self, assignment: Assignment):
+        self.handout, self.turn, start = assignment.handout, assignment.turn, assignment.start
         self.exit: Exit | None = None
         self.source_closed = False
-        self._reader = reader
+        self._reader = assignment.reader
         self._start = start
-        self._segment = Segment([], [start.step], start, [])
+        self._hold(Segment([], [start.step], start, []))
         self._last = start.step - 1  # the last step that has been yielded, as of the segment's end
-        self._writer = checkpoint.Writer(handout.pipeline, start)
-        self._writer_until = -1.0
         self._began, self._synced = perf_counter(), all_reduce_seconds[0]
         self._ended: float | None = None
         self._steps = self._dropped = 0
         self._waited = 0.0
         self._reported = Timing()
         self._lock = threading.RLock()
-        self.fetcher = Fetcher(handout, reader, turn, start, loader, load, build, self.unreported)
+        self.fetcher = Fetcher(assignment, self.unreported)
         self.fetcher.thread.start()
         with _readings_lock:
             _readings.add(self)
@@ -67,14 +57,16 @@ class Reading:
         """As of the last value yielded."""
         if self.exit:
             return self.exit.position or self._start.next_epoch()
-        return self._segment.position(self._segment.steps[-1 - length_hint(self.items)])
+        return self._segment.position(self._step_with[self._left()])
 
     def state_dict(self) -> dict[str, Any]:
-        step = self._segment.steps[-1 - length_hint(self.items)]
+        step = self._step_with[self._left()]
         if step >= self._writer_until:
             position, changes = self.position(), self._segment.changes
             step, self._writer = position.step, checkpoint.Writer(self.handout.pipeline, position)
-            self._writer_until = -1 if self.exit else next((c[0] for c in changes if c[0] > step), NEVER)
+            self._writer_until = (
+                -1 if self.exit else next((c[0] for c in changes if c[0] > step), sys.maxsize)
+            )
         return self._writer.write(step)
 
     def advance(self) -> Any:
@@ -106,7 +98,7 @@ class Reading:
         with self._lock:
             seconds = (self._ended or perf_counter()) - self._began
             total = Timing(
-                self._steps - length_hint(self.items),
+                self._steps - self._left(),
                 seconds,
                 self._waited,
                 all_reduce_seconds[0] - self._synced,
@@ -114,14 +106,16 @@ class Reading:
             delta, self._reported = total.plus(self._reported, -1), total
         return delta
 
+    def _hold(self, segment: Segment) -> None:
+        self._segment, self._writer_until = segment, -1
+        self._step_with = segment.steps[::-1]
+        self.items = iter(segment.items)
+        self._left = self.items.__length_hint__
+
     def _next_segment(self, start: float) -> bool:
         fetcher, timeout = self.fetcher, self.handout.link.timeout
         try:
-            try:
-                segment = fetcher.segments.get(timeout=_PATIENCE_SECONDS)
-            except Empty:
-                fetcher.make_room()
-                segment = fetcher.segments.get(timeout=max(0, start + timeout - perf_counter()))
+            segment = fetcher.segments.get(timeout=max(0, start + timeout - perf_counter()))
         except Empty:
             self.handout.link.check()
             raise StallError(f"Waited {timeout:g} s for a step. {diagnosis.of_stall(self.handout)}") from None
@@ -134,7 +128,7 @@ class Reading:
             self._last = segment.steps[-2] if segment.items else self._last
             self._steps += len(segment.items)
             self._dropped += segment.dropped
-            self._segment, self.items, self._writer_until = segment, iter(segment.items), -1
+            self._hold(segment)
         fetcher.wake()
         return True
 
@@ -153,9 +147,9 @@ class Reading:
             if self.exit:
                 return
             self.exit = exit = Exit(self.turn, self._start, None if finished else self.position())
-            self._steps -= length_hint(self.items)
-            self._segment = self._segment._replace(items=[])
-            self.items, self._writer_until, self._ended = iter([]), -1, perf_counter()
+            self._steps -= self._left()
+            self._hold(self._segment._replace(items=[]))
+            self._ended = perf_counter()
         link, job, segments = self.handout.link, self.handout.job.id, self.fetcher.segments
 
         def farewell() -> None:

@@ -2,16 +2,13 @@
 
 import asyncio
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import ray
-from ray import cloudpickle
 
 from distinput import nest
 from distinput.errors import DistinputError
@@ -20,13 +17,17 @@ from distinput.pipeline.columns import size_of
 from distinput.ragged import Ragged
 from distinput.runtime import reductions
 from distinput.runtime.actor import returns_errors
+from distinput.runtime.failed import Failed
 from distinput.runtime.link import Link, allow_blocking_calls
+from distinput.runtime.local_calls import Listener, small_pickle
 from distinput.runtime.messages import Part
 from distinput.runtime.parts import Loader, Parked
 from distinput.runtime.reading import all_reduce_seconds, readings
 from distinput.runtime.waiting import Hub
 
 _PARK_BYTES = 100_000  # Ray sends a smaller result inside its reply anyway.
+
+Outcome = tuple[Any, float]  # a function's result, and the seconds of work that it took
 
 _context: "ReplicaContext | None" = None
 
@@ -74,19 +75,6 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     return replace(value)
 
 
-class Failed(NamedTuple):
-    error: Exception
-    traceback: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failed":
-        sendable: Exception = RuntimeError(f"The function raised {error!r}.")
-        if isinstance(error, Exception) and not isinstance(error, StopIteration):
-            with suppress(Exception):  # Not every exception survives pickling.
-                sendable = cloudpickle.loads(cloudpickle.dumps(error))
-        return cls(sendable, traceback.format_exc())
-
-
 @returns_errors
 class Replica:
     def __init__(self, link: Link, number: int, count: int):
@@ -96,32 +84,45 @@ class Replica:
         self._context = _context
         self._link = link
         self._hub = Hub(count, "replica")
+        self._listener: Listener | None = None
+        self._kept: dict[int, Outcome] = {}
+        self._given_up = 0
         # Always the same thread, since frameworks keep settings for each. The loop stays free for the hub.
         self._thread = ThreadPoolExecutor(1, "distinput-replica")
 
-    async def node(self) -> str:
+    async def start(self) -> str:
+        """Returns its node."""
+        self._listener = self._listener or self._link.listen(self, "replica", self._context.replica_id)
         return ray.get_runtime_context().get_node_id()
 
     async def run(
-        self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, park: bool
-    ) -> tuple[Any, float]:
-        """The result, and the seconds of work that it took."""
-        return await asyncio.wrap_future(self._thread.submit(self._run, number, fn, args, kwargs, park))
+        self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool
+    ) -> Outcome | None:
+        """A driver on this node may have called over a socket. It gets `None` if it has to ask for `kept`."""
+        outcome = await asyncio.wrap_future(self._thread.submit(self._run, number, fn, args, kwargs, far))
+        if far or small_pickle(outcome):
+            return outcome
+        if number != self._given_up:
+            self._kept[number] = outcome
+        return None
+
+    async def kept(self, number: int) -> Outcome:
+        return self._kept.pop(number)
 
     async def exchange(self, key: tuple[int, int], member: int, op: str, value: Nest) -> Nest:
         return await self._hub.exchange(key, member, (op, value), _combine, self._link.timeout)
 
     async def give_up(self, number: int) -> None:
         self._hub.supersede(number + 0.5)
+        self._kept.pop(number, None)
+        self._given_up = number
 
     async def park(self, job: str, parts: list[Part]) -> list[Any]:
         """Keep values on this node for the driver. This actor is never restarted, so they last."""
         loaded = await asyncio.to_thread(Loader(self._link, job, None).load, parts, bool)
         return [None if values is None else ray.put(values) for values in loaded]
 
-    def _run(
-        self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, park: bool
-    ) -> tuple[Any, float]:
+    def _run(self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool) -> Outcome:
         self._context._key = (number, 0)
         args, kwargs = substitute((args, kwargs), _own)
         start, earlier = perf_counter() - all_reduce_seconds[0], readings()
@@ -130,13 +131,13 @@ class Replica:
         except BaseException as error:
             for reading in readings() - earlier:  # The traceback keeps their iterators alive.
                 reading.close()
-            return Failed.of(error), 0.0
+            return Failed.of(error, f"replica {self._context.replica_id}"), 0.0
         finally:
             for reading in readings():
                 if reading.exit:  # The schedule must know where it left before the driver asks.
                     reading.fetcher.thread.join()
         seconds = perf_counter() - all_reduce_seconds[0] - start
-        return Parked(ray.put([result]), 0) if park and size_of(result) > _PARK_BYTES else result, seconds
+        return Parked(ray.put([result]), 0) if far and size_of(result) > _PARK_BYTES else result, seconds
 
 
 def _own(argument: Any) -> Any:

@@ -1,5 +1,6 @@
 """The driver's side of the replica actors."""
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,11 +14,15 @@ from ray.exceptions import RayActorError, RayError
 from distinput.errors import DistinputError, WorkerError
 from distinput.runtime.crew import actor_options, remote_class, start_grace, unscheduled
 from distinput.runtime.distributed import DistributedDataset
-from distinput.runtime.link import Link
+from distinput.runtime.failed import Failed
+from distinput.runtime.link import Link, finished, result_of
+from distinput.runtime.local_calls import ConnectionLost
 from distinput.runtime.messages import Part
 from distinput.runtime.parts import FarPerReplica, Loader, Parked, opened
-from distinput.runtime.replica import Failed, Replica, substitute
+from distinput.runtime.replica import Outcome, Replica, substitute
 from distinput.values import PerReplica
+
+_CAUSE_SECONDS = 2.0
 
 
 class Replicas:
@@ -28,7 +33,7 @@ class Replicas:
         self._options = options
         self._actors: list[Any] = []
         self._started = False
-        self._runs = 0
+        self._runs = itertools.count(1)
         self._far: weakref.WeakSet[FarPerReplica] = weakref.WeakSet()
 
     @property
@@ -42,9 +47,10 @@ class Replicas:
         link = self._link
         for number in range(len(self._actors), len(self.nodes)):
             options = actor_options(self._options, self.nodes[number]) | {"max_restarts": 0}
-            actor = remote_class(Replica).options(**options, name=link.actor_name("replica", number))
-            self._actors.append(actor.remote(link, number, len(self.nodes)))
-        calls = [actor.node.remote for actor in self._actors]
+            name = link.actor_name("replica", number)
+            actor = remote_class(Replica).options(**options, name=name).remote(link, number, len(self.nodes))
+            self._actors.append(link.handles.setdefault(name, actor))
+        calls = [actor.start.remote for actor in self._actors]
         self.nodes = link.get(
             calls,
             lambda late: unscheduled([f"replica {n}" for n in late], self._options),
@@ -55,7 +61,7 @@ class Replicas:
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PerReplica:
         self._link.check()
         self.start()
-        self._runs += 1
+        run = next(self._runs)
         datasets: set[DistributedDataset] = set()
         masks = None
 
@@ -80,17 +86,15 @@ class Replicas:
         shares = [substitute((args, kwargs), lambda value: share(n, value)) for n in range(len(self._actors))]  # noqa: B023
         for dataset in datasets:
             dataset._end_reading()
-        refs = [
-            actor.run.remote(self._runs, fn, *own, far)
-            for actor, own in zip(self._actors, shares, strict=True)
-        ]
+        refs = [self._send(number, far, run, fn, *own) for number, own in enumerate(shares)]
         try:
-            results, seconds = zip(*self._results(refs), strict=True)
+            results, seconds = zip(*self._results(run, refs), strict=True)
         except BaseException:
             # Others may be waiting for the one that failed, in all_reduce or for a step.
             with suppress(DistinputError):
                 self._link.check()
-                self._actors[0].give_up.remote(self._runs)
+                for actor in self._actors:
+                    actor.give_up.remote(run)
                 for dataset in datasets:
                     self._link.ask("end_all", dataset._handout.job.id)
             raise
@@ -128,19 +132,33 @@ class Replicas:
             for actor in actors:
                 ray.kill(actor)
 
-    def _results(self, refs: list[Any]) -> list[Any]:
+    def _send(self, number: int, far: bool, *arguments: Any) -> Any:
+        if far:  # The result may be a reference.
+            return self._actors[number].run.remote(*arguments, far)
+        return self._link.call("replica", number, "run", *arguments, far)()
+
+    def _results(self, run: int, refs: list[Any]) -> list[Outcome]:
         """All results, or the first error as soon as there is one."""
-        results, left = {}, refs
+        results: list[Any] = [None] * len(refs)
+        left = {ref: number for number, ref in enumerate(refs)}
         while left:
-            [ref], left = ray.wait(left)
+            for ref in finished(list(left)):
+                number = left.pop(ref)
+                results[number] = self._result(run, number, ref)
+        return results
+
+    def _result(self, run: int, number: int, ref: Any) -> Outcome:
+        kept = self._link.actor("replica", number).kept
+        try:
             try:
-                results[ref] = ray.get(ref)
-            except RayActorError as error:
-                self._link.check()
-                raise WorkerError(
-                    f"replica {refs.index(ref)} died, and its state with it.\n\n{error}"
-                ) from None
-            if type(failed := results[ref][0]) is Failed:
-                failed.error.add_note(f"Raised on replica {refs.index(ref)}:\n{failed.traceback}")
-                raise failed.error
-        return [results[ref] for ref in refs]
+                value, seconds = result_of(ref) or ray.get(kept.remote(run))
+            except ConnectionLost:
+                with suppress(TimeoutError):  # Ray's error says why, but a forked child can hold it up.
+                    ray.get(kept.remote(run), timeout=_CAUSE_SECONDS)
+                raise
+        except RayActorError as error:
+            self._link.check()
+            raise WorkerError(f"replica {number} died, and its state with it.\n\n{error}") from None
+        if type(value) is Failed:
+            raise value.error
+        return value, seconds

@@ -3,10 +3,8 @@
 import asyncio
 import math
 import sys
-import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,6 +31,7 @@ from distinput.sharding.context import InputContext
 from distinput.sharding.dealer import Dealer, padded_rows
 from distinput.sharding.layout import Layout
 from distinput.sharding.planner import Method
+from distinput.threads import in_thread
 
 _CHUNK_BYTES = 32 << 20
 
@@ -195,14 +194,10 @@ def _status(installed: Installed) -> WorkerStatus:
 
 
 def _in_thread(fn: Callable[[], Any]) -> asyncio.Future[Any]:
-    """User code may never return, so it gets a thread of its own and not one of a pool."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
+    def guarded() -> Any:
         try:
-            future.set_result(fn())
-        except Exception as error:
-            future.set_exception(error)
+            return fn()
+        except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # An event loop cannot pass these on.
+            raise DataError(f"A worker was stopped by {error!r}.\n\n{traceback.format_exc()}") from None
 
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+    return asyncio.wrap_future(in_thread(guarded, "user-code"))

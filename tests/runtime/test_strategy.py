@@ -327,6 +327,9 @@ def test_failures_outside_the_pipeline(strategy):
         strategy.distribute_datasets_from_function(
             lambda c: Dataset.range(9).batch(c.get_per_replica_batch_size(7))
         )
+    for leave in (lambda _: __import__("sys").exit(3), lambda _: next(iter(()))):
+        with pytest.raises(di.DataError, match=r"SystemExit|StopIteration"):
+            strategy.distribute_datasets_from_function(leave)
     with pytest.raises(di.DataError, match="count"):
         list(strategy.distribute_dataset(Dataset.range(8).batch(4), count=lambda x: x["tokens"]))
     with pytest.raises(di.DataError, match="no batch axis"):
