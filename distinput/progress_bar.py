@@ -1,6 +1,7 @@
 """A progress bar over one epoch."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -12,8 +13,9 @@ def progress(steps: Iterable[Item], description: str = "", total: int | None = N
     from rich import progress as bars
     from rich.console import Console
 
-    if total is None and hasattr(steps, "cardinality") and (known := steps.cardinality()) >= 0:
-        total = known
+    with suppress(TypeError):  # `to_torch` and `to_jax` have the method even if their source does not
+        if total is None and hasattr(steps, "cardinality") and (known := steps.cardinality()) >= 0:
+            total = known
     label = bars.TextColumn("{task.description}", markup=False)
     columns = (
         label,

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from distinput.errors import CheckpointError, DataError, StallError
-from distinput.frameworks import read_ahead, to_jax, to_torch
+from distinput.frameworks import DeviceBatches, read_ahead, to_jax, to_torch
+from distinput.progress_bar import progress
 from distinput.ragged import Ragged
 from distinput.values import PerReplica, ReplicaStep
 
@@ -557,3 +558,9 @@ def test_ctrl_c_ends_the_thread_though_the_traceback_is_kept(torch):
         presser.join()
         signal.signal(signal.SIGINT, before)
     assert kept.tb is not None and source.closed.is_set()
+
+
+def test_progress_wraps_batches_of_unknown_number(capsys):
+    batches = DeviceBatches(["a", "b"], lambda batch: lambda: batch, prefetch=1)
+    assert list(progress(batches)) == ["a", "b"]
+    assert "2/2" in capsys.readouterr().err
