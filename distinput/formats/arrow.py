@@ -46,7 +46,7 @@ def _column(array: Any, name: str, fill: Mapping[str, Any]) -> Nest:
     if types.is_dictionary(kind):
         return _column(array.dictionary_decode(), name, fill)
     if types.is_map(kind):
-        return _column(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), name, fill)
+        return _column(array.cast(_entries_type(kind)), name, fill)
     if types.is_struct(kind):
         return _named_columns(kind.names, array.flatten(), f"{name}.", fill)
     if array.null_count:
@@ -66,6 +66,8 @@ def stored_type(kind: pa.DataType) -> pa.DataType:
     """One spelling for the types that make the same column, such as `string` and `large_string`."""
     if types.is_dictionary(kind):
         return stored_type(kind.value_type)
+    if types.is_map(kind):
+        return stored_type(_entries_type(kind))
     if types.is_struct(kind):
         return pa.struct([(field.name, stored_type(field.type)) for field in kind])
     if is_list(kind):
@@ -80,6 +82,10 @@ def fill_scalar(value: Any, kind: pa.DataType) -> pa.Scalar | None:
     if value is None or is_list(kind) != isinstance(value, list | tuple | np.ndarray):
         return None
     return pa.scalar(value).cast(kind)
+
+
+def _entries_type(kind: pa.MapType) -> pa.DataType:
+    return pa.list_(pa.struct([kind.key_field, kind.item_field]))
 
 
 def _without_nulls(array: pa.Array, name: str, value: Any) -> pa.Array:

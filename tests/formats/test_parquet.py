@@ -179,3 +179,12 @@ def test_damage_gives_only_clean_errors():
         except (DataError, BadRecord):
             refused += 1
     assert refused > 50
+
+
+def test_nulls_in_a_map_can_be_filled(tmp_path):
+    cells = pa.array([[("a", 1), ("b", None)], None], pa.map_(pa.string(), pa.int64()))
+    pq.write_table(pa.table({"counts": cells}), tmp_path / "data")
+    assert values(ParquetFormat(fill={"counts": [], "counts.value": -1}), tmp_path) == [
+        {"counts": {"key": ["a", "b"], "value": [1, -1]}},
+        {"counts": {"key": [], "value": []}},
+    ]
