@@ -207,7 +207,9 @@ def _parse_object(line: bytes, object_pairs_hook: Any = None) -> dict[str, Any]:
     try:
         row = json.loads(decode(line), parse_constant=_CONSTANTS.get, object_pairs_hook=object_pairs_hook)
     except json.JSONDecodeError as error:
-        raise ValueError(f"The line is not one JSON object: {error.msg} at column {error.pos + 1}.") from None
+        cause = f"The line is not one JSON object: {error.msg} at column {error.pos + 1}."
+        hint = " If the file is one JSON array, write its items one to a line." if line[:1] == b"[" else ""
+        raise ValueError(cause + hint) from None
     except RecursionError:
         raise ValueError("The line is nested too deeply.") from None
     if not isinstance(row, dict):

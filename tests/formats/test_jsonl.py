@@ -110,6 +110,7 @@ def test_large_integers_are_never_rounded():
     [
         (b'{"a": 1', "not one JSON object"),
         (b'{"a": 1} {"a": 2}', "Extra data"),
+        (b"[", "one JSON array"),
         (b"null", "not an object"),
         (b"[1]", "not an object"),
         (b'{"a": 1.5}', "'a' is int64, but has 1.5"),
