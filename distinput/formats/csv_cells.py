@@ -75,9 +75,8 @@ def trimmed(cells: pa.Array, nulls: pa.Array = _NULLS[:1]) -> pa.Array:
 
 
 def _has_leading_zero(cells: pa.Array) -> bool:
-    is_long = pc.binary_length(cells).fill_null(0).to_numpy() > 1
-    starts_with_zero = pc.starts_with(cells, "0").fill_null(False).to_numpy(zero_copy_only=False)
-    return bool(np.any(is_long & starts_with_zero))
+    suspects = cells.filter(pc.starts_with(cells, "0"))
+    return len(suspects) > 0 and pc.max(pc.binary_length(suspects)).as_py() > 1
 
 
 def _all_match(values: pa.Array, pattern: str) -> bool:
