@@ -82,7 +82,10 @@ class Format(ABC):
 
     @abstractmethod
     def align(self, file: File, byte: int) -> int:
-        """The position of a record boundary near `byte`, or of the end. It never falls as `byte` rises."""
+        """The position of a record boundary near `byte`, or of the end. It never falls as `byte` rises.
+
+        A checkpoint does not hold it, so it must stay the same from one release to the next.
+        """
 
     @abstractmethod
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:

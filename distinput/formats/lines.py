@@ -10,7 +10,7 @@ import numpy as np
 
 from distinput.formats.base import BadRecord, Format, Misread
 from distinput.formats.files import File
-from distinput.formats.streams import DecodedStream, pieces_of
+from distinput.formats.streams import DecodedStream, pieces_of, read_until_failure
 
 MAX_RECORD_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 20
@@ -114,7 +114,7 @@ class LineFormat(Format):
             while not is_over:
                 left = stop - position - len(data)
                 wanted = min(max(block_bytes, len(data)), MAX_RECORD_BYTES - len(data), left)
-                piece, error = (stream.read(wanted), None) if is_plain else _read_decoded(stream, wanted)
+                piece, error = (stream.read(wanted), None) if is_plain else read_until_failure(stream, wanted)
                 data += piece
                 is_over = len(piece) < wanted or wanted == left
                 has_changed = is_plain and is_over and position + len(data) != min(stop, file.size)
@@ -145,18 +145,6 @@ class LineFormat(Format):
                 "The record runs past a point where the file was cut between workers. Close its quote or, "
                 "if the quoted field is that long, read files whole with auto_shard_policy FILE or DATA.",
             )
-
-
-def _read_decoded(stream: io.BufferedReader, count: int) -> tuple[bytes, Exception | None]:
-    """Up to `count` bytes, and what stopped the reading early, if anything did."""
-    pieces = []
-    try:
-        while count and (piece := stream.read1(count)):
-            pieces.append(piece)
-            count -= len(piece)
-    except Exception as error:  # each codec has errors of its own
-        return b"".join(pieces), error
-    return b"".join(pieces), None
 
 
 def _as_utf8(encoding: str, source: IO[bytes]) -> Iterator[bytes]:

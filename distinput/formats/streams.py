@@ -134,6 +134,18 @@ def pieces_of(stream: Any) -> Iterator[bytes]:
     return iter(partial(stream.read1, PIECE_BYTES), b"")
 
 
+def read_until_failure(stream: Any, size: int) -> tuple[bytes, Exception | None]:
+    """Up to `size` bytes, and what stopped the reading early, if anything did."""
+    pieces = []
+    try:
+        while size and (piece := stream.read1(size)):
+            pieces.append(piece)
+            size -= len(piece)
+    except Exception as error:  # each codec has errors of its own
+        return b"".join(pieces), error
+    return b"".join(pieces), None
+
+
 def _inflate(source: IO[bytes]) -> Iterator[bytes]:
     data = source.read(PIECE_BYTES)
     while data:

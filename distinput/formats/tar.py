@@ -6,12 +6,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Records
+from distinput.formats.base import BadRecord, Format, Misread, Records
 from distinput.formats.files import File
 from distinput.formats.framing import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
-    cut_inside,
     describe_record,
     inner_stop,
     open_unbuffered,
@@ -45,9 +44,10 @@ class TarFormat(Format):
         return file.size
 
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
-        if stop is not None and start >= stop and not file.compression:
-            return
-        if start >= file.size and self.can_cut(file):  # The reader before has seen the end marker.
+        if stop is not None and start > stop:
+            cause = "Two cuts crossed at an archive inside this one. Shard with AutoShardPolicy.FILE or DATA."
+            raise Misread(stop, cause)
+        if start in (stop, file.size) and self.can_cut(file):  # The reader before has seen the end marker.
             return
         block: list[_Sample] = []
         with file.open() as stream:
@@ -115,10 +115,7 @@ def _samples(stream: IO[bytes], start: int, stop: int | None) -> Iterator[_Sampl
     extensions_by_key: dict[str, set[str]] = {}
     try:
         for member in members(stream, start, stop):
-            if isinstance(member, int):
-                if stop is not None and member > stop:
-                    raise cut_inside(start, stop)
-            elif parts := _split_name(member.name):
+            if parts := _split_name(member.name):
                 key, extension = parts
                 if sample is None or key != sample.key:
                     if sample:
@@ -143,9 +140,8 @@ def _samples(stream: IO[bytes], start: int, stop: int | None) -> Iterator[_Sampl
 
 def _keyed_members(stream: IO[bytes], offset: int) -> Iterator[tuple[Member, str | None]]:
     for member in members(stream, offset):
-        if isinstance(member, Member):
-            parts = _split_name(member.name)
-            yield member, parts and parts[0]
+        parts = _split_name(member.name)
+        yield member, parts and parts[0]
 
 
 def _boundaries(stream: IO[bytes], offset: int, byte: int) -> Iterator[int]:

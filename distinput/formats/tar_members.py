@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from distinput.formats.base import BadRecord
-from distinput.formats.framing import MAX_RECORD_BYTES, Framing, read_at, too_large
+from distinput.formats.framing import MAX_RECORD_BYTES, Framing, cut_inside, read_at, too_large
 
 _BLOCK = 512
 _ZERO_BLOCK = bytes(_BLOCK)
@@ -36,9 +36,9 @@ class Member(NamedTuple):
         return data
 
 
-def members(stream: IO[bytes], offset: int, stop: int | None = None) -> Iterator[Member | int]:
-    """Everything but folders from `offset` on, and then, if `stop` is reached, the offset that did."""
-    start, zero_blocks = offset, 0
+def members(stream: IO[bytes], offset: int, stop: int | None = None) -> Iterator[Member]:
+    """Everything but folders from `offset` on. A member must not run past `stop`."""
+    first, start, zero_blocks = offset, offset, 0
     extended: dict[bytes, bytes] = {}
     while stop is None or offset < stop:
         header = read_at(stream, offset, _BLOCK)
@@ -73,7 +73,8 @@ def members(stream: IO[bytes], offset: int, stop: int | None = None) -> Iterator
             raise too_large(start, f"Member {name!r}", size)
         start = offset = offset + _padded_span(size)
         extended = {}
-    yield offset
+    if offset > stop:
+        raise cut_inside(first, stop)
 
 
 def _check_header(header: bytes, start: int, offset: int, zero_blocks: int) -> int:

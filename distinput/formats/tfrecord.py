@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import IO, Any
 
 import google_crc32c
@@ -23,6 +22,7 @@ from distinput.formats.framing import (
     unreadable,
 )
 from distinput.formats.gather import gather_fixed
+from distinput.formats.streams import read_until_failure
 from distinput.nest import Nest
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
@@ -87,11 +87,10 @@ def _read_blocks(
         wanted = BLOCK_BYTES if stop is None else min(BLOCK_BYTES, max(stop - position, _HEADER_BYTES))
         if len(data) >= _HEADER_BYTES:
             wanted = max(wanted, _check_header(data, position, stop))
-        try:
-            more = _read_some(stream, wanted - len(data))
-        except Exception as error:
-            raise unreadable(position, error) from error
+        more, error = read_until_failure(stream, wanted - len(data))
         if not more:
+            if error:  # one that came after some bytes is met again by the next read
+                raise unreadable(position, error) from error
             if data:
                 raise BadRecord(
                     position, f"The file is truncated: it ends {len(data)} bytes into the record."
@@ -106,15 +105,6 @@ def _read_blocks(
             yield payloads, position + offsets[:-1], dict.fromkeys(np.flatnonzero(wrong).tolist(), cause)
             data = data[offsets[-1] :]
             position += int(offsets[-1])
-
-
-def _read_some(stream: Any, size: int) -> bytes:
-    """Like `read`, but the bytes before a failure are returned, and the next call meets it again."""
-    pieces = [stream.read1(size)]
-    with suppress(Exception):
-        while pieces[-1] and (size := size - len(pieces[-1])):
-            pieces.append(stream.read1(size))
-    return b"".join(pieces)
 
 
 def _split_frames(data: bytes, limit: int | None) -> tuple[list[bytes], np.ndarray]:

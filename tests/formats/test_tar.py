@@ -6,6 +6,7 @@ import tarfile
 import pytest
 from record_files import flip, read, read_clean, read_cut, read_values, save, tar_of
 
+from distinput.formats.base import Misread
 from distinput.formats.files import find_files
 from distinput.formats.tar import TarFormat
 
@@ -139,3 +140,13 @@ def test_an_oversized_member_is_refused(tmp_path, format, name, kept, size):
     assert list(good.values()) == SAMPLES[:kept]
     assert f"claims {size:,} bytes, over the limit" in error.cause
     assert TAR.align(file, file.size // 2) == file.size
+
+
+def test_cuts_that_cross_are_an_error(tmp_path):
+    small = [(f"{key}.cls", b"1") for key in range(400)]
+    one_key = tar_of((f"clip.{frame}.jpg", b"1") for frame in range(400))
+    file = save(tmp_path / "file", tar_of([*small[:200], ("clip.tar", one_key), *small[200:]]))
+    tar, nested = TarFormat(), 200 * 1024
+    good, _, error = read(tar, file, tar.align(file, nested), tar.align(file, nested + 100_000))
+    assert not good
+    assert isinstance(error, Misread) and "cuts crossed" in error.cause
