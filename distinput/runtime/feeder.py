@@ -28,6 +28,7 @@ from distinput.runtime.messages import (
     Served,
     Stop,
     Timing,
+    linger,
 )
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.schedule import name_of
@@ -57,6 +58,7 @@ class Feeder:
         self._pullers: dict[int, asyncio.Task[None]] = {}
         self._full: set[int] = set()  # lanes that have no room
         self._gauges = Gauges(job.id, f"buffer {collective.rank}")
+        self._ordered_at = 0.0
         self._failure: DistinputError | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
         self._spawn(self._agree())
@@ -70,6 +72,7 @@ class Feeder:
     def obey(self, order: Order) -> None:
         if order.incarnation > self.timeline.order.incarnation and not self._failure:
             self.timeline.obey(order)
+            self._ordered_at = monotonic()
             for lane in set(self.timeline.awaited_lanes()) - self._pullers.keys():
                 self._pullers[lane] = self._spawn(self._pull(lane))
 
@@ -189,6 +192,7 @@ class Feeder:
     async def _round(self) -> None:
         timeline = self.timeline
         order, track = timeline.order, timeline.current if timeline.can_agree() else None
+        frontier = track.frontier if track else NEVER
         try:
             await agree(
                 self._collective, order.incarnation, track, timeline.left_at(track.turn) if track else NEVER
@@ -196,6 +200,14 @@ class Feeder:
         except Superseded:
             await self._changed.until(lambda: timeline.order is not order)
         timeline.after_round()
+
+        def is_worth_a_round() -> bool:
+            if track is None or track is not timeline.current or timeline.must_end():
+                return True
+            return bool(self._full) or frontier == NEVER or track.frontier > frontier
+
+        # Or there would be a round for each lane that sends, and so messages by the square.
+        await self._changed.until(is_worth_a_round, linger(self._ordered_at) / 2)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def guarded() -> None:

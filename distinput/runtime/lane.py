@@ -13,15 +13,12 @@ import numpy as np
 from distinput.errors import DataError, DistinputError
 from distinput.pipeline.checkpoint import Position
 from distinput.pipeline.meter import Meter
-from distinput.runtime.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Terms
+from distinput.runtime.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Terms, linger
 from distinput.runtime.packing import pack
 from distinput.runtime.slots import SlotPool
 from distinput.runtime.waiting import Signal
 from distinput.sharding.dealer import Dealer, Values
 
-# A chunk waits for others to share its messages, which cost some 10 ms of processor time in all. The
-# wait grows with the incarnation's age, so that the first steps come at once.
-_MAX_LINGER_SECONDS = 0.15
 _SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
 _MAX_CHUNKS = 4096
 
@@ -46,7 +43,7 @@ class Lane:
         self._awaited: Callable[[], bool] | None = bool  # what the thread is waiting for, if anything
         self._full = False  # whether that is room
         self._serial = 0
-        self._since = 0.0
+        self._ordered_at = 0.0
         self._turn = (0, 0)  # the one being made, and what was skipped before it
         self._budget = 0
         self._largest = 0  # of its recent chunks, which is the room that the next may need
@@ -106,7 +103,7 @@ class Lane:
 
     def _restart(self, request: Pull) -> None:
         self._send()
-        self._serial, self._since, self._full = 0, monotonic(), False
+        self._serial, self._ordered_at, self._full = 0, monotonic(), False
         # With no order, the lane is not in this incarnation, or this worker has died and missed it.
         self._awaited = None if request.order else bool
         if request.order:
@@ -191,11 +188,9 @@ class Lane:
             self.nbytes += chunk.nbytes
             self._ready_bytes += chunk.nbytes
             self._largest = max(self._largest * 7 // 8, chunk.nbytes)
-            linger = min(_MAX_LINGER_SECONDS, (monotonic() - self._since) / 2)
-            if chunk.stop == NEVER or chunk.error or self._ready_bytes >= self._budget * _SEND_AT:
-                linger = 0
+            is_urgent = chunk.stop == NEVER or chunk.error or self._ready_bytes >= self._budget * _SEND_AT
             self._serial += 1
-            if (due := monotonic() + linger) < self._due:
+            if (due := monotonic() + (0 if is_urgent else linger(self._ordered_at))) < self._due:
                 self._due = due
                 self._loop.call_soon_threadsafe(self._produced.notify)
 

@@ -8,6 +8,7 @@ nothing that cannot be made again: after any death, readers ask for a new incarn
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ Release = tuple[int, str, int | None]  # a worker, one use of a slot, and which 
 
 POLL_SECONDS = 1.0
 NEVER = math.inf
+_MAX_LINGER_SECONDS = 0.15
 
 
 class Recipe(NamedTuple):
@@ -193,6 +195,11 @@ class Missing(NamedTuple):
     """The buffer's incarnation does not cover what was asked for."""
 
     incarnation: int
+
+
+def linger(ordered_at: float) -> float:
+    """How long steps may wait to share a message. It grows with an incarnation's age: the first go at once."""
+    return min(_MAX_LINGER_SECONDS, (monotonic() - ordered_at) / 2)
 
 
 def identity(start: Position) -> Position:

@@ -83,8 +83,12 @@ class Timeline:
     def can_agree(self) -> bool:
         if (track := self.current) is None:
             return False
-        has_steps = track.frontier > track.released and len(track.rounds) < _MAX_ROUNDS
-        return has_steps or track.failed or self.left_at(track.turn) <= track.released
+        return (track.frontier > track.released and len(track.rounds) < _MAX_ROUNDS) or self.must_end()
+
+    def must_end(self) -> bool:
+        """Whether the current turn has come to a failure, or to where a reader left it."""
+        track = self.current
+        return track is not None and (track.failed or self.left_at(track.turn) <= track.released)
 
     def busy_before(self, turn: int) -> bool:
         """Whether a new order would cut off an earlier turn that somebody may still be reading."""
