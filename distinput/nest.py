@@ -6,21 +6,27 @@ from operator import itemgetter
 from typing import Any
 
 Nest = Any
+BRANCHES = (dict, tuple)
 
 
 def leaves(nest: Nest) -> list[Any]:
-    if isinstance(nest, dict):
-        nest = tuple(nest.values())
-    if isinstance(nest, tuple):
-        return [leaf for child in nest for leaf in leaves(child)]
-    return [nest]
+    if not isinstance(nest, BRANCHES):
+        return [nest]
+    found = []
+    for child in _children(nest):
+        if isinstance(child, BRANCHES):
+            found += leaves(child)
+        else:
+            found.append(child)
+    return found
 
 
 def map_leaves(fn: Callable[[Any], Any], nest: Nest) -> Nest:
+    # This runs for every element, so a leaf is spared a call of its own.
     if isinstance(nest, dict):
-        return {key: map_leaves(fn, child) for key, child in nest.items()}
+        return {key: map_leaves(fn, x) if isinstance(x, BRANCHES) else fn(x) for key, x in nest.items()}
     if isinstance(nest, tuple):
-        return _tuple_like(nest, [map_leaves(fn, child) for child in nest])
+        return _tuple_like(nest, [map_leaves(fn, x) if isinstance(x, BRANCHES) else fn(x) for x in nest])
     return fn(nest)
 
 
@@ -28,7 +34,7 @@ def map_across(fn: Callable[[Sequence[Any]], Any], nests: Sequence[Nest]) -> Nes
     """Call `fn` on each leaf's values in all of `nests`. Raises `ValueError` if structures differ."""
     first = nests[0]
     kinds = set(map(type, nests))
-    if isinstance(first, dict | tuple):
+    if isinstance(first, BRANCHES):
         family = dict if isinstance(first, dict) else tuple
         if all(issubclass(kind, family) for kind in kinds) and len(set(map(len, nests))) == 1:
             if isinstance(first, tuple):
@@ -39,7 +45,7 @@ def map_across(fn: Callable[[Sequence[Any]], Any], nests: Sequence[Nest]) -> Nes
                 pass
             else:
                 return {key: map_across(fn, column) for key, column in columns.items()}
-    elif not any(issubclass(kind, dict | tuple) for kind in kinds):
+    elif not any(issubclass(kind, BRANCHES) for kind in kinds):
         return fn(nests)
     other = next(nest for nest in nests if _outline(nest) != _outline(first))
     raise ValueError(f"Structures differ: {describe(first)} and {describe(other)}.")
@@ -52,9 +58,9 @@ def unzip(split: Callable[[Any], Iterable[Any]], nest: Nest) -> Iterable[Nest]:
 
 def _unzip(split: Callable[[Any], Iterable[Any]], nest: Nest) -> Iterable[Nest]:
     """A branch without leaves repeats for as long as its siblings last."""
-    if not isinstance(nest, dict | tuple):
+    if not isinstance(nest, BRANCHES):
         return split(nest)
-    children = [_unzip(split, child) for child in (nest.values() if isinstance(nest, dict) else nest)]
+    children = [_unzip(split, child) for child in _children(nest)]
     rows: Iterable[Any] = zip(*children, strict=False) if children else repeat(())
     if isinstance(nest, dict):
         return map(dict, map(zip, repeat(tuple(nest)), rows))
@@ -66,9 +72,13 @@ def describe(nest: Nest) -> str:
     return repr(map_leaves(lambda _: ..., nest)).replace("Ellipsis", "*")
 
 
+def _children(branch: dict[Any, Any] | tuple[Any, ...]) -> Iterable[Nest]:
+    return branch.values() if isinstance(branch, dict) else branch
+
+
 def _outline(nest: Nest) -> Any:
     return set(nest) if isinstance(nest, dict) else len(nest) if isinstance(nest, tuple) else None
 
 
 def _tuple_like(model: tuple[Any, ...], children: list[Any]) -> tuple[Any, ...]:
-    return model._make(children) if hasattr(model, "_make") else tuple(children)
+    return tuple(children) if type(model) is tuple or not hasattr(model, "_make") else model._make(children)

@@ -58,13 +58,16 @@ class Ragged:
 def offsets_of(lengths: Any) -> np.ndarray:
     """Where runs of these lengths start when laid end to end, and where the last one stops."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`arange(start, start + length)` for each pair, joined."""
+def spans(starts: np.ndarray, lengths: np.ndarray, step: int = 1) -> np.ndarray:
+    """So many numbers from each start, `step` apart, joined."""
     offsets = offsets_of(lengths)
-    positions = np.repeat(starts - offsets[:-1], lengths)
-    positions += np.arange(offsets[-1])
+    positions = np.arange(offsets[-1])
+    if step != 1:
+        positions *= step
+        offsets *= step
+    positions += (starts - offsets[:-1]).repeat(lengths)
     return positions

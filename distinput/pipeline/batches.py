@@ -15,7 +15,7 @@ from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join, join_o
 from distinput.pipeline.collate import Cut, Stack
 from distinput.pipeline.columns import Gather, Selection
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.origins import Origins, Place, SourceOrigins, gravest
+from distinput.pipeline.origins import Origins, gravest, nowhere
 from distinput.ragged import offsets_of, spans
 
 
@@ -34,9 +34,7 @@ class Batched(Block):
         self.rows = rows
         self._bounds = bounds
         self._batcher = batcher
-        if origins is None and not len(rows):
-            origins = SourceOrigins(Place(0), np.zeros(len(self), np.int64))
-        self.origins = origins or rows.origins.take(np.minimum(bounds[:-1], len(rows) - 1))
+        self.origins = origins or _first_rows(rows.origins, len(rows), bounds)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -105,6 +103,13 @@ class Batched(Block):
         rows = join([block.rows for block in blocks if len(block.rows)] or [blocks[0].rows])
         bounds = offsets_of(np.concatenate([block.sizes() for block in blocks]))
         return Batched(rows, bounds, blocks[0]._batcher, join_origins(blocks))
+
+
+def _first_rows(origins: Origins, count: int, bounds: np.ndarray) -> Origins:
+    """A batch comes from where its first row does."""
+    if not count:
+        return nowhere(len(bounds) - 1)
+    return Origins(lambda: origins.take(np.minimum(bounds[:-1], count - 1)).resolved)
 
 
 class Stacked(Concrete):

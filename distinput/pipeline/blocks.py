@@ -17,7 +17,7 @@ import numpy as np
 from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline import columns
-from distinput.pipeline.columns import Index, Selection, as_array, select
+from distinput.pipeline.columns import Index, Selection, as_array, as_selection, grouped, inverse, select
 from distinput.pipeline.origins import Failure, Origins, gravest
 from distinput.ragged import Ragged, offsets_of
 from distinput.values import rows_in
@@ -186,6 +186,8 @@ class Table(Concrete):
             else np.full(len(self), column.shape[1] if column.ndim > 1 else NO_AXIS)
             for column in nest.leaves(self.data)
         ]
+        if len(lengths) == 1:
+            return lengths[0]
         return np.where(np.equal(lengths, lengths[0]).all(axis=0), lengths[0], NO_AXIS)
 
     def rows(self) -> Rows:
@@ -210,7 +212,7 @@ class Table(Concrete):
         """Like `gathered`, for a caller that makes its own copy."""
         if isinstance(self.index, np.ndarray):
             return self.gathered()
-        rows = slice(self.index.start, self.index.stop, self.index.step)
+        rows = as_selection(self.index)
         return nest.map_leaves(lambda column: column[rows], self.data)
 
 
@@ -235,7 +237,8 @@ class Joined(Block):
         whole = join(forced)
         if not isinstance(whole, Concrete):
             whole = Rows.merge([piece.rows() for piece in forced])
-        return whole.take(np.argsort(order)).force()
+        in_order = (order[:-1] < order[1:]).all()  # Then there is no need to gather the rows again.
+        return whole if in_order else whole.take(inverse(order)).force()
 
     def failures(self) -> list[int]:
         order, pieces = self._pieces
@@ -245,26 +248,26 @@ class Joined(Block):
     def sizes(self) -> np.ndarray | None:
         order, pieces = self._pieces
         known = [sizes for piece in pieces if (sizes := piece.sizes()) is not None]
-        return np.concatenate(known)[np.argsort(order)] if len(known) == len(pieces) else None
+        return np.concatenate(known)[inverse(order)] if len(known) == len(pieces) else None
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         order, runs = self._runs(as_array(self._index)[elements])
-        spans = np.split(order, np.cumsum([len(run) for _, run in runs[:-1]], dtype=np.int64))
-        cuts = [part.cut(run, starts[at], stops[at]) for (part, run), at in zip(runs, spans, strict=True)]
-        return join(cuts).take(np.argsort(order))
+        cuts = [part.cut(run, starts[at], stops[at]) for part, run, at in runs]
+        return join(cuts).take(inverse(order))
 
     @cached_property
     def _pieces(self) -> tuple[np.ndarray, list[Block]]:
         """What is taken from each part, and the position in this block of each of those elements."""
         order, runs = self._runs(as_array(self._index))
-        return order, [part.take(run) for part, run in runs]
+        return order, [part.take(run) for part, run, _ in runs]
 
-    def _runs(self, index: np.ndarray) -> tuple[np.ndarray, list[tuple[Block, np.ndarray]]]:
-        order = np.argsort(index, kind="stable")
-        index = index[order]
-        parts, firsts = np.unique(np.searchsorted(self._bounds, index, "right") - 1, return_index=True)
-        runs = zip(parts.tolist(), np.split(index, firsts[1:]), strict=False)
-        return order, [(self._parts[part], run - self._bounds[part]) for part, run in runs]
+    def _runs(self, index: np.ndarray) -> tuple[np.ndarray, list[tuple[Block, np.ndarray, np.ndarray]]]:
+        """The positions in `index`, part by part; and each part with its elements and their positions."""
+        owners = self._bounds.searchsorted(index, "right") - 1
+        order, counts = grouped(owners, len(self._parts))
+        elements, edges = (index - self._bounds[owners])[order], offsets_of(counts)
+        spans = [(part, slice(edges[part], edges[part + 1])) for part in counts.nonzero()[0].tolist()]
+        return order, [(self._parts[part], elements[span], order[span]) for part, span in spans]
 
 
 class Zipped(Block):

@@ -15,15 +15,7 @@ from distinput.pipeline.calls import call_each
 from distinput.pipeline.collate import Pad
 from distinput.pipeline.feed import Mark, forced, moved
 from distinput.pipeline.grouping import Grouping
-from distinput.pipeline.node import (
-    Blocks,
-    Context,
-    Size,
-    State,
-    function_name,
-    size_if_certain,
-    stage_name,
-)
+from distinput.pipeline.node import Blocks, Context, Size, State, function_name, size_if_certain, stage_name
 
 
 @dataclass
@@ -76,10 +68,9 @@ class Bucket(Grouping):
                 ready = {row: failed for row, failed in failures.items() if number + row >= resume_at}
                 for which, size in enumerate(self.batch_sizes):
                     rows = np.flatnonzero(choices == which)
-                    waiting_since: Any = firsts[
-                        which
-                    ]  # Those before it had gone out when the state was saved.
-                    rows = rows[number + rows >= (resume_at if waiting_since is None else waiting_since)]
+                    # Earlier rows had gone out when the state was saved.
+                    since: Any = resume_at if firsts[which] is None else firsts[which]
+                    rows = rows[number + rows >= since]
                     while len(rows):
                         first = int(rows[0])
                         bucket = buckets[which] = buckets[which] or _Open(moved(mark, first), number + first)
@@ -103,9 +94,8 @@ class Bucket(Grouping):
             return np.searchsorted(self.boundaries, lengths.items, "right"), {}
         choices = call_each(self._bucket_of, lengths, stage, unpack=False)
         failures: dict[int, Block] = {row: choices.take(slice(row, row + 1)) for row in choices.failures()}
-        return np.array(
-            [-1 if row in failures else which for row, which in enumerate(choices.items)]
-        ), failures
+        chosen = [-1 if row in failures else which for row, which in enumerate(choices.items)]
+        return np.array(chosen), failures
 
     def _bucket_of(self, length: Any) -> int:
         which = bisect_right(self.boundaries, length)

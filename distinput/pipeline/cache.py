@@ -13,7 +13,7 @@ import numpy as np
 from distinput import nest
 from distinput.pipeline import columns
 from distinput.pipeline.blocks import Block, Concrete, Joined, Rows, Table, join, join_indices, join_origins
-from distinput.pipeline.columns import Index, Selection, as_array, select
+from distinput.pipeline.columns import Index, Selection, as_array, as_selection, select
 from distinput.pipeline.feed import Feed, Mark
 from distinput.pipeline.hashing import mix
 from distinput.pipeline.node import Blocks, Context, Node, State
@@ -42,8 +42,7 @@ class Page:
     def read(self, index: Index, origins: Origins) -> Concrete:
         with self._lock:
             if self._stored == len(self):
-                chosen = slice(index.start, index.stop, index.step) if isinstance(index, range) else index
-                block = self._block.take(chosen).force()
+                block = self._block.take(as_selection(index)).force()
             else:
                 index = as_array(index)
                 if len(missing := np.unique(index[self._slots[index] < 0])):
@@ -141,12 +140,12 @@ class Cache(Node):
         rotation = context.rotation % len(context.lane.weights) if context.lane else 0
         upstream = Context(context.meter, lane=context.lane, rotation=rotation)
         store = self._stores.setdefault((context.lane, rotation), Store(self.input))
-        salt = np.array([mix(context.branch, context.passes) >> 1])
+        salt = mix(context.branch, context.passes) >> 1
         start, position = state or 0, 0
         for number in count_from():
             if (page := store.page(number, upstream)) is None:
                 return
-            block = Cached(page, range(len(page)), page.origins.derive(salt.repeat(len(page))))
+            block = Cached(page, range(len(page)), page.origins.derive(np.broadcast_to(salt, len(page))))
             if position + len(page) > start:
                 yield max(start, position), block.take(slice(max(0, start - position), None))
             position += len(page)

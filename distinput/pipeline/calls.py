@@ -1,10 +1,8 @@
 """Calling user functions, so that what they raise becomes a `Failure` in the element's place."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,60 +15,39 @@ from distinput.pipeline.origins import Failure
 from distinput.values import rows_in
 
 
-def call(fn: Callable[..., Any], element: Nest, **keywords: Any) -> Any:
+def call(fn: Callable[..., Any], element: Nest) -> Any:
     """A plain tuple is unpacked into the arguments. A named tuple stays whole, as in tf.data."""
-    return fn(*element, **keywords) if type(element) is tuple else fn(element, **keywords)
+    return fn(*element) if type(element) is tuple else fn(element)
 
 
 def call_each(
-    fn: Callable[..., Any],
-    block: Concrete,
-    stage: str,
-    threads: int = 1,
-    keywords: Iterable[dict[str, Any]] | None = None,
-    unpack: bool = True,
+    fn: Callable[..., Any], block: Concrete, stage: str, threads: int = 1, unpack: bool = True
 ) -> Rows:
-    """`fn` of each element, in order."""
-    elements, failed = block.elements(), bool(block.failures())
-    results: list[Any] = []
+    """`fn` of each element, in order. A failure stays as it is."""
+    results, failed = list(block.elements()), bool(block.failures())
+    work: Iterator[tuple[int, Any]] = enumerate(results)
+    if failed:
+        work = iter([(position, element) for position, element in work if type(element) is not Failure])
+    unpacked = tuple if unpack else None
 
-    def attempt(position: int, keywords: dict[str, Any]) -> Any:
+    def drain() -> None:
         nonlocal failed
-        if type(elements[position]) is Failure:
-            return elements[position]
-        try:
-            return call(fn, elements[position], **keywords) if unpack else fn(elements[position])
-        except Exception as error:
-            failed = True
-            return block.origins.failure(position, stage, error)
+        for position, element in work:  # This loop is the cost of every map, so `call` is written out.
+            try:
+                results[position] = fn(*element) if type(element) is unpacked else fn(element)
+            except Exception as error:
+                results[position], failed = block.origins.failure(position, stage, error), True
 
-    if threads > 1 and len(elements) > 1:
-        results = [None] * len(elements)
-        # A queue, since a future for each element costs more than many functions do.
-        work = deque(zip(range(len(elements)), keywords or repeat({}), strict=False))
-
-        def drain() -> None:
-            with suppress(IndexError):  # from the queue alone: `attempt` lets none through
-                while True:
-                    position, extra = work.popleft()
-                    results[position] = attempt(position, extra)
-
+    if (threads := min(threads, len(results))) <= 1:
+        drain()
+    else:
+        # The threads share `work`, since a future for each element costs more than many functions do.
         with ThreadPoolExecutor(threads, "distinput-map") as pool:
             try:
-                for future in [pool.submit(drain) for _ in range(min(threads, len(elements)))]:
+                for future in [pool.submit(drain) for _ in range(threads)]:
                     future.result()
             finally:
-                work.clear()  # Ctrl-C must not wait for the whole block.
-        return Rows(results, block.origins, failed, raw=True)
-    if unpack and not failed and keywords is None:
-        append = results.append
-        try:  # This loop is the cost of every plain map, so it does nothing else.
-            for element in elements:
-                append(fn(*element) if type(element) is tuple else fn(element))
-        except Exception as error:
-            failed = True
-            append(block.origins.failure(len(results), stage, error))
-    results += map(attempt, range(len(results), len(elements)), keywords or repeat({}))
+                deque(work, maxlen=0)  # Ctrl-C must not wait for the whole block.
     return Rows(results, block.origins, failed, raw=True)
 
 

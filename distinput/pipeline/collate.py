@@ -18,7 +18,7 @@ from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Cut:
     """One leaf of many batches. With `widths`, `rows` holds each batch's rows flattened by one axis."""
 

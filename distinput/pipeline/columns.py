@@ -1,8 +1,8 @@
 """Turning values into leaves and leaves into columns, and picking rows from columns."""
 
 import copy
-import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from types import NoneType
 from typing import Any
@@ -20,7 +20,7 @@ Selection = slice | np.ndarray
 _TEXT = frozenset({str, bytes, NoneType, np.str_, np.bytes_})
 _NUMBERS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
-_IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
+IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
 
 
 class Irregular(ValueError):
@@ -32,11 +32,31 @@ def select(index: Index, selection: Selection) -> Index:
         return index[selection]
     if isinstance(index, np.ndarray):
         return index[selection]
-    return selection if (index.start, index.step) == (0, 1) else selection * index.step + index.start
+    scaled = selection if index.step == 1 else selection * index.step
+    return scaled + index.start if index.start else scaled
 
 
 def as_array(index: Index) -> np.ndarray:
-    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+    return (
+        np.arange(index.start, index.stop, index.step, dtype=np.int64) if isinstance(index, range) else index
+    )
+
+
+def as_selection(index: Index) -> Selection:
+    return slice(index.start, index.stop, index.step) if isinstance(index, range) else index
+
+
+def inverse(order: np.ndarray) -> np.ndarray:
+    """The permutation that undoes `order`."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
+
+
+def grouped(labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of labels below `count`, label by label, and how many there are of each."""
+    narrow = labels.astype(np.uint16) if count <= 1 << 16 else labels  # NumPy sorts these in linear time.
+    return narrow.argsort(kind="stable"), np.bincount(labels, minlength=count)
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:
@@ -63,24 +83,22 @@ def as_elements(values: list[Any]) -> list[Nest]:
     kinds = set(map(type, values))
     if kinds == {dict}:
         kinds = set(map(type, chain.from_iterable(map(dict.values, values))))
-    elif kinds == {tuple}:
-        kinds = set(map(type, chain.from_iterable(values)))
+    elif kinds == {tuple} and values[0] and len(set(map(len, values))) == 1:
+        return list(zip(*(as_elements(list(part)) for part in zip(*values, strict=True)), strict=True))
     elif kinds == {int} or kinds == {float}:
-        try:
+        with suppress(OverflowError):
             return list(np.array(values, _NUMBERS[type(values[0])]))
-        except OverflowError:
-            pass
     return values if kinds <= _LEAVES else [nest.map_leaves(as_leaf, value) for value in values]
 
 
 def copy_value(value: Nest) -> Nest:
     """An element whose arrays are its own."""
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if kind in _LEAVES:
         return value.copy()
-    if isinstance(value, dict | tuple):
+    if isinstance(value, nest.BRANCHES):
         return nest.map_leaves(copy_value, value)
     leaf = as_leaf(value)
     if not isinstance(leaf, np.ndarray):
@@ -147,6 +165,11 @@ def concatenate(columns: Sequence[Any]) -> Column:
     return np.concatenate(columns)
 
 
+def is_numeric(column: Column) -> bool:
+    """Whether it is an array of numbers, which its rows would stack to again."""
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biufc" and column.dtype.isnative
+
+
 def as_ragged(column: Column) -> Ragged:
     if isinstance(column, Ragged):
         return column
@@ -166,7 +189,7 @@ def borrowed(column: Column) -> Column:
 def gather(column: Column, index: Index, out: np.ndarray | None = None) -> Any:
     """The rows at `index`, writable and safe to change."""
     if isinstance(index, range):
-        rows = column[index.start : index.stop : index.step]
+        rows = column[as_selection(index)]
         if out is None:
             array = rows.values if isinstance(rows, Ragged) else rows
             return rows if array.flags.writeable else rows.copy()
@@ -188,8 +211,14 @@ class Gather:
         self.column = column
         self.index = index
         self.dtype = column.dtype
-        self.shape = (len(index), *column.shape[1:])
-        self.nbytes = math.prod(self.shape) * column.itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.index), *self.column.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.column.nbytes * len(self.index) // (len(self.column) or 1)
 
     def array(self, out: np.ndarray | None = None) -> np.ndarray:
         return gather(self.column, self.index, out)
@@ -197,16 +226,16 @@ class Gather:
 
 def size_of(value: Any) -> int:
     """About how many bytes a nest, leaf or column holds."""
-    if isinstance(value, dict | tuple):
+    if isinstance(value, np.ndarray):
+        return sampled_size(value.reshape(-1)) if value.dtype.kind == "O" else value.nbytes
+    if isinstance(value, Gather):
+        return size_of(value.column) * len(value.index) // (len(value.column) or 1)
+    if isinstance(value, nest.BRANCHES):
         return sum(map(size_of, nest.leaves(value)))
     if isinstance(value, str | bytes):
         return len(value) + 48
     if isinstance(value, Ragged):
         return size_of(value.values)
-    if isinstance(value, Gather):
-        return size_of(value.column) * len(value.index) // max(1, len(value.column))
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        return sampled_size(value.reshape(-1))
     if isinstance(value, list):
         return len(value) * (size_of(value[0]) if value else 0)
     return getattr(value, "nbytes", 32)

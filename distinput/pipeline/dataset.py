@@ -51,7 +51,7 @@ class Dataset:
     @staticmethod
     def range(*args: int) -> "Dataset":
         """int64 numbers, with the arguments of Python's `range`."""
-        numbers = range(*(check_int("Each argument of range", arg) for arg in args))
+        numbers = range(*[check_int("Each argument of range", arg) for arg in args])
         if max(map(abs, (*args, numbers.stop - numbers.start))) >= 2**63:
             raise ValueError(f"{numbers} does not fit int64.")
         return Dataset(sources.Range(numbers))

@@ -13,17 +13,11 @@ from distinput.errors import DataError
 from distinput.nest import Nest
 from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join, without
 from distinput.pipeline.calls import call_each, call_vectorized, rowwise
+from distinput.pipeline.columns import is_numeric
 from distinput.pipeline.feed import Pace, forced, learn_spec
 from distinput.pipeline.functions import Function
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import (
-    Blocks,
-    Context,
-    Node,
-    Size,
-    State,
-    size_if_certain,
-)
+from distinput.pipeline.node import Blocks, Context, Node, Size, State, size_if_certain
 from distinput.pipeline.origins import Loss
 from distinput.spec import spec_of
 
@@ -68,14 +62,14 @@ class Filter(Function, Dropping):
         if self.vectorized:
             verdicts = call_vectorized(_as_mask(self.fn), block, self.stage)
         else:
-            block = block.rows()
+            block = _for_predicate(block)
             verdicts = call_each(self.fn, block, self.stage)
         if isinstance(verdicts, Table):
             return block.take(np.flatnonzero(verdicts.gathered()))
         listed = verdicts.rows()
         if not set(map(type, listed.items)) <= {bool, np.bool_}:
             listed = call_each(bool, Rows(listed.items, block.origins, True), self.stage, unpack=False)
-        keep = np.flatnonzero(np.fromiter(map(bool, listed.items), bool, len(listed)))
+        keep = np.flatnonzero(np.fromiter(listed.items, bool, len(listed)))
         if not (failed := listed.failures()):
             return block.take(keep)
         positions = np.arange(len(block))
@@ -137,6 +131,15 @@ class IgnoreErrors(Dropping):
 
     def identity(self) -> Any:
         return "ignore_errors"  # The limit may be raised for a resume.
+
+
+def _for_predicate(block: Concrete) -> Concrete:
+    """`block` in a form that keeps what a predicate changes in its elements: as columns, if that does."""
+    if isinstance(block, Table):
+        leaves = block.data if type(block.data) is tuple else [block.data]
+        if all(map(is_numeric, leaves)):
+            return Table(block.gathered(), range(len(block)), block.origins)
+    return block.rows()
 
 
 def _as_mask(predicate: Callable[..., Any]) -> Callable[..., np.ndarray]:

@@ -10,7 +10,7 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.blocks import Block, Concrete, join
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import Context, Node, State
+from distinput.pipeline.node import Blocks, Context, Node
 from distinput.pipeline.origins import Failure
 from distinput.spec import spec_of
 
@@ -18,6 +18,7 @@ Mark = list[Any]  # a block's state, and how many elements on from it
 
 MAX_BLOCK_ROWS = 65_536  # bounds the index arrays that an operation makes at once
 _SMALL_BLOCK_ROWS = 1024
+_MERGED_ROWS = 4096
 _MERGE_SECONDS = 0.002
 _PROBE_FAILURES = 100
 
@@ -47,33 +48,31 @@ class Feed:
     """A node's elements, still lazy."""
 
     def __init__(self, node: Node, context: Context, mark: Mark | None = None):
-        state, skip = mark or (None, 0)
-        self._blocks = node.run(context, state)
-        self._skip = skip
-        self._large: tuple[State, Block] | None = None  # met while merging small ones
-        self._merge_rows = 1
-        self._held: deque[tuple[Mark, Block]] = deque()
+        self._blocks = self._read(node, context, mark)
+        self._held: deque[tuple[Mark, Block, int]] = deque()  # each with its length
         self._used = 0
         self._available = 0
-        self._end: Mark = [state, skip]
+        self._end: Mark = mark or [None, 0]
 
     def fill(self, count: float) -> int:
         """Read on until `count` elements are at hand. Returns how many of them there are."""
-        while self._available < count and (fetched := self._fetch()):
-            self._held.append(fetched)
-            self._available += len(fetched[1])
-        return int(min(count, self._available))
+        while self._available < count:
+            if (read := next(self._blocks, None)) is None:
+                return self._available
+            self._held.append((*read, length := len(read[1])))
+            self._available += length
+        return int(count)
 
     def ready(self, most: int = MAX_BLOCK_ROWS) -> int:
         """How many elements can be had without joining blocks; 0 at the end."""
-        return min(most, len(self._held[0][1]) - self._used) if self.fill(1) else 0
+        return min(most, self._held[0][2] - self._used) if self._available or self.fill(1) else 0
 
     def look(self, count: int) -> Block:
         """The next `count` elements, which must be at hand."""
         pieces, start = [], self._used
-        for _, block in self._held:
-            stop = min(len(block), start + count)
-            pieces.append(block if stop - start == len(block) else block.take(slice(start, stop)))
+        for _, block, length in self._held:
+            stop = min(length, start + count)
+            pieces.append(block if stop - start == length else block.take(slice(start, stop)))
             count -= stop - start
             start = 0
             if not count:
@@ -83,10 +82,10 @@ class Feed:
     def advance(self, count: int) -> None:
         self._available -= count
         self._used += count
-        while self._held and self._used >= len(self._held[0][1]):
-            (state, skip), block = self._held.popleft()
-            self._used -= len(block)
-            self._end = [state, skip + len(block)]
+        while self._held and self._used >= self._held[0][2]:
+            mark, _, length = self._held.popleft()
+            self._used -= length
+            self._end = moved(mark, length)
 
     def take(self, count: int) -> Block:
         block = self.look(count)
@@ -95,40 +94,51 @@ class Feed:
 
     def mark(self) -> Mark:
         """The position of the next element."""
-        if not self._held:
-            return self._end
-        state, skip = self._held[0][0]
-        return [state, skip + self._used]
+        return moved(self._held[0][0], self._used) if self._held else self._end
 
-    def groups(self, size: int) -> int:
+    def groups(self, size: int, most: int = MAX_BLOCK_ROWS) -> int:
         """The next count that is whole groups of `size`, or what is left if that is less than one."""
-        ready = self.ready(max(size, MAX_BLOCK_ROWS))
+        ready = self.ready(max(size, most))
         return ready - ready % size or self.fill(size)
 
-    def _fetch(self) -> tuple[Mark, Block] | None:
-        while fetched := self._merged():
-            state, block = fetched
-            skip = min(self._skip, len(block))
-            self._skip -= skip
-            if skip < len(block):
-                return [state, skip], block.take(slice(skip, None)) if skip else block
-        return None
+    @staticmethod
+    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
+        start, skip = mark or (None, 0)
+        for state, block in _merged(node.run(context, start)):
+            if not skip:
+                yield [state, 0], block
+            elif skip < len(block):
+                yield [state, skip], block.take(slice(skip, None))
+                skip = 0
+            else:
+                skip -= len(block)
 
-    def _merged(self) -> tuple[State, Block] | None:
-        """The next block, with those after it if they are small and quick to come."""
+
+class ForcedFeed(Feed):
+    """A feed whose elements are computed once, however often they are looked at."""
+
+    @staticmethod
+    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
+        return forced(node, context, mark)
+
+
+def _merged(blocks: Blocks) -> Blocks:
+    """Each block, joined with those after it if they are small and quick to come."""
+    wanted, large = 1, None
+    while True:
         deadline = perf_counter() + _MERGE_SECONDS
-        first, self._large = self._large or next(self._blocks, None), None
+        first, large = large or next(blocks, None), None
         if first is None:
-            return None
-        blocks, rows = [first[1]], first[1].volume()
-        while rows < self._merge_rows and perf_counter() < deadline and (more := next(self._blocks, None)):
-            if more[1].volume() >= _SMALL_BLOCK_ROWS:
-                self._large = more
+            return
+        run, rows = [first[1]], first[1].volume()
+        while rows < wanted and perf_counter() < deadline and (more := next(blocks, None)):
+            if (volume := more[1].volume()) >= _SMALL_BLOCK_ROWS:
+                large = more
                 break
-            blocks.append(more[1])
-            rows += more[1].volume()
-        self._merge_rows = min(self._merge_rows * 2, _SMALL_BLOCK_ROWS)
-        return first[0], join(blocks)
+            run.append(more[1])
+            rows += volume
+        wanted = min(wanted * 2, _MERGED_ROWS)
+        yield first[0], join(run)
 
 
 def forced(
@@ -138,23 +148,11 @@ def forced(
     feed, pace = Feed(node, context, mark), pace or Pace()
     while feed.fill(1):
         threads = 1 if context.probing else node.at_once(context.meter)
-        count = feed.ready(pace.count(threads))
-        count = count - count % threads or feed.fill(threads)
+        count = feed.groups(threads, pace.count(threads))
         mark, start = feed.mark(), perf_counter()
         block = feed.take(count).force()
         pace.update(count, perf_counter() - start, block.nbytes())
         yield mark, block
-
-
-class ForcedFeed(Feed):
-    """A feed whose elements are computed once, however often they are looked at."""
-
-    def __init__(self, node: Node, context: Context, mark: Mark | None = None):
-        super().__init__(node, context, mark)
-        self._forced = forced(node, context, mark)
-
-    def _fetch(self) -> tuple[Mark, Block] | None:
-        return next(self._forced, None)
 
 
 def moved(mark: Mark, count: int) -> Mark:

@@ -1,11 +1,13 @@
 """Operations that apply a function to each element."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.random import PCG64, Generator
+from numpy.random.bit_generator import ISeedSequence
 
 from distinput import nest
 from distinput.nest import Nest
@@ -15,16 +17,8 @@ from distinput.pipeline.columns import Selection
 from distinput.pipeline.feed import learn_spec
 from distinput.pipeline.hashing import mix
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import (
-    Blocks,
-    Context,
-    Node,
-    Seed,
-    State,
-    function_name,
-    stage_name,
-)
-from distinput.pipeline.origins import Failure, Place, SourceOrigins
+from distinput.pipeline.node import Blocks, Context, Node, Seed, State, function_name, stage_name
+from distinput.pipeline.origins import Failure, nowhere
 from distinput.spec import spec_of, zeros_of
 
 
@@ -77,7 +71,7 @@ class Map(Function):
         spec = learn_spec(self)
         if spec is None and self.input.spec is not None:
             # With no element to learn from, zeros still give the structure of an empty batch.
-            zeros = Rows([zeros_of(self.input.spec, 1)], SourceOrigins(Place(0), range(1)))
+            zeros = Rows([zeros_of(self.input.spec, 1)], nowhere(1))
             [result] = self.apply(zeros, Context(Meter())).elements()
             spec = None if type(result) is Failure else nest.map_leaves(spec_of, result)
         if spec is not None and self.batch_axes:
@@ -95,22 +89,30 @@ class RandomMap(Map):
 
     def apply(self, block: Concrete, context: Context) -> Concrete:
         key = mix(self.seed.value, self.depth, context.epoch)
-        seeds: Iterator[Any] = (_Keys(key, row) for row in block.origins.resolved.keys.tolist())
-        generators = ({"rng": np.random.Generator(np.random.PCG64(seed))} for seed in seeds)
-        return call_each(self.fn, block, self.stage, self.threads, generators)
+        rows = block.origins.resolved.keys
+        words = np.stack([rows, np.full_like(rows, key), rows ^ np.uint64(key), rows], axis=1)
+        pairs: list[Any] = list(zip(block.elements(), words, strict=True))
+        for position in (failed := block.failures()):  # A failure is passed on bare.
+            pairs[position] = pairs[position][0]
+        return call_each(self._call, Rows(pairs, block.origins, bool(failed)), self.stage, self.threads)
+
+    def _call(self, element: Nest, words: np.ndarray) -> Any:
+        # `call` is written out, since passing on a keyword adds a tenth to a cheap function.
+        rng = Generator(PCG64(_Keys(words)))  # type: ignore[arg-type]
+        return self.fn(*element, rng=rng) if type(element) is tuple else self.fn(element, rng=rng)
 
     def identity(self) -> Any:
         return super().identity() + ("" if self.seed.drawn else f" with seed {self.seed.value}")
 
 
-class _Keys(np.random.bit_generator.ISeedSequence):
+class _Keys(ISeedSequence):
     """Seeds a generator with keys that are well mixed already, at a fraction of the usual cost."""
 
-    def __init__(self, operation: int, row: int):
-        self._words = [row, operation, operation ^ row, row]
+    def __init__(self, words: np.ndarray):
+        self._words = words  # the four uint64 that PCG64 asks for
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        return np.array(self._words, np.uint64).view(dtype)[:n_words]
+        return self._words if n_words == 4 and dtype is np.uint64 else self._words.view(dtype)[:n_words]
 
 
 class Mapped(Block):

@@ -15,16 +15,8 @@ from distinput.pipeline.blocks import NO_AXIS, Block, Concrete, Rows, Table
 from distinput.pipeline.collate import Pad, Stack
 from distinput.pipeline.feed import MAX_BLOCK_ROWS, Feed, forced
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import (
-    Blocks,
-    Context,
-    Node,
-    Size,
-    State,
-    is_endless,
-    size_if_certain,
-)
-from distinput.pipeline.origins import Failure, Place, SourceOrigins
+from distinput.pipeline.node import Blocks, Context, Node, Size, State, is_endless, size_if_certain
+from distinput.pipeline.origins import Failure, Origins, Resolved, nowhere
 from distinput.ragged import offsets_of, spans
 from distinput.spec import ArraySpec, zeros_of
 
@@ -69,9 +61,7 @@ class Batch(Grouping):
                 bounds = np.append(bounds, count)
             if len(bounds) > 1:
                 before = [feed.mark(), phase]
-                rows = (
-                    feed.take(int(bounds[-1])) if bounds[-1] else Rows([], SourceOrigins(Place(0), range(0)))
-                )
+                rows = feed.take(int(bounds[-1])) if bounds[-1] else Rows([], nowhere(0))
                 yield before, Batched(rows, bounds, batcher)
             if count < need:
                 return
@@ -164,15 +154,14 @@ def unbatch(plan: Node) -> Node:
 
 def _rows_of(block: Concrete) -> Block:
     sizes = block.sizes()
-    parents = np.repeat(np.arange(len(block)), np.abs(sizes))
-    origins = block.origins.take(parents).derive(spans(np.zeros_like(sizes), np.abs(sizes)))
+    origins = _origins_of_rows(block.origins, sizes)
     if NO_AXIS not in sizes:
         try:
             if isinstance(block, Table):
                 data = nest.map_leaves(lambda column: columns.as_ragged(column).values, block.gathered())
             else:
-                data = nest.map_across(lambda leaves: columns.concatenate(leaves), block.elements())
-            return Table(nest.map_leaves(columns.as_column, data), range(len(parents)), origins)
+                data = nest.map_across(columns.concatenate, block.elements())
+            return Table(nest.map_leaves(columns.as_column, data), range(sizes.sum()), origins)
         except ValueError:
             pass
     items: list[Any] = []
@@ -184,3 +173,12 @@ def _rows_of(block: Concrete) -> Block:
         else:
             items.append(block.origins.failure(position, "unbatch", "The leaves share no first axis."))
     return Rows(items, origins, failed=True, raw=True)
+
+
+def _origins_of_rows(origins: Origins, sizes: np.ndarray) -> Origins:
+    def resolve() -> Resolved:
+        counts = np.abs(sizes)  # An element with no batch axis becomes one failure.
+        parents = np.repeat(np.arange(len(counts)), counts)
+        return origins.take(parents).derive(spans(np.zeros_like(counts), counts)).resolved
+
+    return Origins(resolve)

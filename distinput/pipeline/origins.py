@@ -11,14 +11,14 @@ import numpy as np
 
 from distinput.errors import DataError
 from distinput.pipeline.columns import Index, Selection, as_array, select
-from distinput.pipeline.hashing import scramble
+from distinput.pipeline.hashing import mix, scramble
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Place:
     """One pass over one file or in-memory source."""
 
-    key: int
+    key_parts: tuple[int, ...]  # mixed only if a key is asked for
     file: str | None = None
     locate: Callable[[int], str] = "row {}".format
 
@@ -59,16 +59,27 @@ class Origins:
 class SourceOrigins(Origins):
     """Positions in one place. A slice stays cheap even if the source has 10^12 rows."""
 
-    def __init__(self, place: Place, positions: Index):
+    def __init__(self, place: Place, positions: Index | Callable[[], Index]):
         self._place = place
         self._positions = positions
 
-    def _resolve(self) -> Resolved:  # type: ignore[override]
-        positions = as_array(self._positions)
-        return Resolved(np.full(len(positions), self._place), positions, scramble(self._place.key, positions))
-
     def take(self, selection: Selection) -> Origins:
-        return SourceOrigins(self._place, select(self._positions, selection))
+        return SourceOrigins(self._place, lambda: select(self._index(), selection))
+
+    def _index(self) -> Index:
+        if callable(positions := self._positions):
+            positions = self._positions = positions()
+        return positions
+
+    def _resolve(self) -> Resolved:  # type: ignore[override]
+        positions = as_array(self._index())
+        keys = scramble(mix(*self._place.key_parts), positions)
+        return Resolved(np.full(len(positions), self._place), positions, keys)
+
+
+def nowhere(count: int) -> Origins:
+    """For elements that come from no record, such as batches of no rows."""
+    return SourceOrigins(Place(()), np.zeros(count, np.int64))
 
 
 class Loss(enum.IntEnum):

@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,9 +18,8 @@ from distinput.nest import Nest
 from distinput.pipeline import columns
 from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join_indices, join_origins
 from distinput.pipeline.calls import call_each
-from distinput.pipeline.columns import Index, Selection, as_array, copy_value, select
+from distinput.pipeline.columns import IMMUTABLE, Index, Selection, as_array, as_selection, copy_value, select
 from distinput.pipeline.feed import Pace, learn_spec
-from distinput.pipeline.hashing import mix
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import (
     Blocks,
@@ -35,9 +34,14 @@ from distinput.pipeline.node import (
 from distinput.pipeline.origins import Failure, Loss, Origins, Place, SourceOrigins
 from distinput.spec import ArraySpec
 
+_SHORT_ROWS = 1024
+_COPIED_BYTES = 8 << 20
+_HOLD_SECONDS = 0.02  # how long a generator's elements wait for more
+_CLOCK_EVERY = 16  # Reading the clock costs more than a quick generator's element does.
+
 
 def place_of(context: Context, number: int = 0, *location: Any) -> Place:
-    return Place(mix(context.branch, context.passes, number), *location)
+    return Place((context.branch, context.passes, number), *location)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,27 +83,30 @@ class Indexed(Block):
         if all(block._source is first._source for block in blocks):
             index = join_indices([block._index for block in blocks])
             return Indexed(first._source, index, join_origins(blocks), first._meter)
-        if not any(block._source.calls_user for block in blocks) and all(len(b) < 1024 for b in blocks):
-            return Table.merge([block.force().table() for block in blocks])
-        return None
+        if any(block._source.calls_user or len(block) >= _SHORT_ROWS for block in blocks):
+            return None
+        # Copying a few small rows costs less than keeping track of where each one is.
+        tables = [first.force().table()]
+        if tables[0].nbytes() * sum(map(len, blocks)) > _COPIED_BYTES * len(first):
+            return None
+        return Table.merge(tables + [block.force().table() for block in blocks[1:]])
 
 
 @dataclass(frozen=True, eq=False)
 class Range(Indexable):
     numbers: range
 
+    exact = True
+    spec = ArraySpec((), np.dtype(np.int64))
+
     def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
-        values = as_array(index) * self.numbers.step + self.numbers.start
-        return Table(values, range(len(values)), origins)
+        values = as_array(select(self.numbers, as_selection(index)))
+        return Table(columns.borrowed(values) if values is index else values, range(len(values)), origins)
 
     def describe(self) -> str:
         return repr(self.numbers)
 
-    @cached_property
-    def spec(self) -> Nest:
-        return ArraySpec((), np.dtype(np.int64))
-
-    @cached_property
+    @property
     def size(self) -> Size:
         return len(self.numbers)
 
@@ -215,7 +222,7 @@ class FromGenerator(Node):
     size = None
 
     def run(self, context: Context, state: State) -> Blocks:
-        stage, place, pace = stage_name("from_generator", self.fn), place_of(context), Pace(most=1024)
+        stage, place, pace = stage_name("from_generator", self.fn), place_of(context), Pace()
         position, values, failed = state or 0, None, False
         while not failed:
             items: list[Any] = []
@@ -224,10 +231,7 @@ class FromGenerator(Node):
                 try:
                     if values is None:
                         values = islice(self.fn(), position, None)
-                    for value in islice(values, pace.count()):
-                        items.append(copy_value(value))  # A generator may refill the same buffer.
-                        if perf_counter() - start > 0.02:
-                            break
+                    _draw(values, pace.count(), items)
                 except Exception as error:
                     items.append(Failure(stage, error, place, position + len(items), Loss.REST))
                     failed = True
@@ -246,3 +250,13 @@ class FromGenerator(Node):
     @cached_property
     def spec(self) -> Nest:
         return learn_spec(self)
+
+
+def _draw(values: Iterator[Any], count: int, items: list[Any]) -> None:
+    """Add up to `count` values to `items`, as copies, since a generator may refill the same buffer."""
+    deadline = perf_counter() + _HOLD_SECONDS
+    for done in range(0, count, _CLOCK_EVERY):
+        for value in islice(values, min(_CLOCK_EVERY, count - done)):
+            items.append(value if type(value) in IMMUTABLE else copy_value(value))
+        if len(items) < done + _CLOCK_EVERY or perf_counter() > deadline:
+            return

@@ -30,6 +30,7 @@ def odd_blocks(seed):
         mock.patch.object(feed.Pace, "count", count),
         mock.patch.object(feed.Feed, "ready", some_ready),
         mock.patch.object(feed, "_SMALL_BLOCK_ROWS", chance.choice([1, 4, 1024])),
+        mock.patch.object(feed, "_MERGED_ROWS", chance.choice([4, 4096])),
         mock.patch.object(feed, "_MERGE_SECONDS", 60),
         mock.patch.object(LineFormat, "_chunks", tiny_chunks),
     ):

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import tracemalloc
 from collections import namedtuple
 from functools import reduce
 
@@ -14,6 +15,7 @@ from block_sizes import odd_blocks
 from pipelines import plain
 
 import distinput as di
+from distinput.nest import leaves
 
 D = di.Dataset
 Point = namedtuple("Point", "x y")
@@ -175,6 +177,29 @@ def test_a_function_that_changes_its_input_harms_no_source(tmp_path, vectorized)
     assert not array.any()
 
 
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, x.copy()), lambda x: {"x": x}])
+def test_what_a_predicate_changes_is_kept_and_harms_no_source(wrap):
+    def mark(first, *_):
+        if isinstance(first, dict):
+            first["x"] = first["x"] + 1
+        else:
+            first += 1
+        return True
+
+    array = np.zeros((20, 2))
+    [batch] = D.from_tensor_slices(wrap(array)).filter(mark).batch(20)
+    assert (leaves(batch)[0] == 1).all()
+    assert not array.any()
+
+
+def test_changing_a_batch_of_numbers_changes_no_later_key():
+    def draws(change):
+        batches = D.range(50).shuffle(seed=1).batch(5).map(change)
+        return list(batches.random_map(lambda _, rng: rng.random(), seed=2))
+
+    assert draws(lambda batch: batch.fill(0)) == draws(len)
+
+
 class Wrapper:
     def __init__(self, rows):
         self._rows = rows
@@ -240,6 +265,34 @@ def test_huge_ranges_are_arithmetic():
     assert next(iter(huge.shard(10**11, 5).map(abs).batch(2))).tolist() == [5, 10**11 + 5]
     assert len(huge.repeat(2).batch(10)) == 2 * 10**11
     assert next(iter(di.auto_shard(huge.shuffle(8).enumerate(), 4, 1)))[0] == 1
+
+
+@pytest.mark.parametrize(
+    "bounds", [(0, 2**63 - 1, 2**62), (2**63 - 9, 2**63 - 1, 3), (0, 1 - 2**63, -(2**60) - 1), (9, 0, -2)]
+)
+def test_a_range_is_exact_up_to_the_limits_of_int64(bounds):
+    assert [int(number) for number in D.range(*bounds)] == list(range(*bounds))
+    assert next(iter(D.range(*bounds).shard(2, 1).batch(9))).tolist() == list(range(*bounds)[1::2])
+    assert sorted(D.range(*bounds).shuffle()) == sorted(range(*bounds))
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda make: D.sample_from_datasets([make(), make()]),
+        lambda make: D.range(2).interleave(lambda _: make(), 2),
+        lambda make: make().concatenate(make()).shuffle(),
+    ],
+)
+def test_combining_short_sources_of_large_rows_does_not_copy_them_whole(combine):
+    images = np.zeros((200, 1 << 18), np.uint8)
+    tracemalloc.start()
+    try:
+        assert sum(map(len, combine(lambda: D.from_tensor_slices(images)).batch(2))) == 400
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < images.nbytes / 2
 
 
 def test_a_long_chain_of_concatenations():
