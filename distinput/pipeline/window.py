@@ -11,12 +11,7 @@ from distinput.nest import Nest
 from distinput.pipeline.batches import Batched, Batcher
 from distinput.pipeline.feed import MAX_BLOCK_ROWS, ForcedFeed
 from distinput.pipeline.grouping import Grouping
-from distinput.pipeline.node import (
-    Blocks,
-    Context,
-    Size,
-    State,
-)
+from distinput.pipeline.node import Blocks, Context, Size, State
 from distinput.ragged import offsets_of, spans
 
 
@@ -35,19 +30,25 @@ class Window(Grouping):
         batcher = Batcher("window", self.collate, context.meter)
         span = (self.length - 1) * self.stride + 1
         reach = max(span, self.shift)
-        while feed.fill(1):
-            before = feed.mark()
-            most = max(1, MAX_BLOCK_ROWS // self.length) * self.shift
-            count = feed.fill(feed.ready(most) + reach - 1)
-            starts = np.arange(0, max(1, count - reach + 1), self.shift)
-            sizes = np.minimum(self.length, -((starts - count) // self.stride))
+        most = max(1, MAX_BLOCK_ROWS // self.length) * self.shift
+        while ready := feed.ready(most):
+            before, count = feed.mark(), feed.fill(ready + reach - 1)
             rows = feed.look(count)
             failed = np.array(rows.failures(), np.int64)
-            if count >= span or not self.drop_remainder or len(failed):
-                index = np.repeat(starts, sizes) + spans(np.zeros_like(sizes), sizes) * self.stride
-                if len(failed):
-                    index, sizes = _with_failures(index, sizes, starts, reach, failed)
-                yield before, Batched(rows.take(index), offsets_of(sizes), batcher)
+            if count >= span:
+                stop = max(1, count - reach + 1)
+            elif not self.drop_remainder:  # The input has ended, so the windows that are left are short.
+                stop = count
+            elif len(failed):  # Those that hold a failure are not dropped.
+                stop = failed[-1] + 1
+            else:
+                return
+            starts = np.arange(0, min(stop, most), self.shift)
+            sizes = np.minimum(self.length, -((starts - count) // self.stride))
+            index = spans(starts, sizes, self.stride)
+            if len(failed):
+                index, sizes = _with_failures(index, sizes, starts, reach, failed)
+            yield before, Batched(rows.take(index), offsets_of(sizes), batcher)
             feed.advance(feed.fill(len(starts) * self.shift))
 
     def describe(self) -> str:
