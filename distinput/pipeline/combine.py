@@ -12,13 +12,14 @@ from distinput import nest
 from distinput.errors import DataError
 from distinput.nest import Nest
 from distinput.pipeline.blocks import Table, Zipped, join
+from distinput.pipeline.columns import grouped, inverse
 from distinput.pipeline.feed import Feed
 from distinput.pipeline.hashing import mix, scramble
 from distinput.pipeline.node import Blocks, Context, Node, Seed, Size, State, describe_spec
 from distinput.pipeline.order import Positional
 from distinput.spec import ArraySpec
 
-_DRAWS = 4096
+_MAX_DRAWS = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,22 +151,26 @@ class Sample(Union):
         key = context.order_key(mix(self.seed.value, context.branch), True)
         while (ready := np.array([feed.ready() for feed in feeds])).any():
             before = [position, [feed.mark() for feed in feeds]]
-            edges = np.cumsum(np.where(ready, self.weights, 0))
-            draws = scramble(key, np.arange(position, position + min(_DRAWS, ready.sum()))) >> 11
-            choices = np.searchsorted(edges / edges[-1], draws / 2.0**53, "right")
-            # Stop at the draw that empties a block: if its input has ended, the odds change there.
-            by_input = np.argsort(choices, kind="stable")
-            counts = np.bincount(choices, minlength=len(feeds))
-            emptied = (ready > 0) & (counts >= ready)
-            if emptied.any():
-                choices = choices[: by_input[(np.cumsum(counts) - counts + ready - 1)[emptied]].min() + 1]
-                by_input = np.argsort(choices, kind="stable")
-            counts = np.bincount(choices, minlength=len(feeds))
+            edges = np.where(ready, self.weights, 0).cumsum()
+            draws = scramble(key, np.arange(position, position + self._worth_drawing(ready.tolist()))) >> 11
+            choices = (edges / edges[-1]).searchsorted(draws / 2.0**53, "right")
+            by_input, counts = grouped(choices, len(feeds))
+            if (emptied := (ready > 0) & (counts >= ready)).any():
+                # Stop at the draw that empties a block: if its input has ended, the odds change there.
+                choices = choices[: by_input[(counts.cumsum() - counts + ready - 1)[emptied]].min() + 1]
+                by_input, counts = grouped(choices, len(feeds))
             block = join(
                 [feed.take(count) for feed, count in zip(feeds, counts.tolist(), strict=True) if count]
             )
-            yield before, block.take(np.argsort(by_input))
+            yield before, block.take(inverse(by_input))
             position += len(choices)
+
+    def _worth_drawing(self, ready: list[int]) -> int:
+        """A few more draws than are likely to empty one of the blocks at hand. Later ones are wasted."""
+        live = [(count, weight) for count, weight in zip(ready, self.weights, strict=True) if count]
+        total = sum(weight for _, weight in live)
+        likely = min(count * (total / weight) for count, weight in live)
+        return int(min(likely * 1.25 + 8, _MAX_DRAWS))
 
     def describe(self) -> str:
         seed = "" if self.seed.drawn else f", seed={self.seed.value}"
