@@ -8,14 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from distinput.nest import Nest
-from distinput.pipeline.blocks import Rows, join
+from distinput.pipeline.blocks import Block, Rows, join
 from distinput.pipeline.calls import call
-from distinput.pipeline.feed import Feed, Mark, forced, learn_spec, moved
+from distinput.pipeline.feed import MAX_BLOCK_ROWS, Feed, Mark, forced, learn_spec, moved
 from distinput.pipeline.functions import Function
-from distinput.pipeline.hashing import mix
+from distinput.pipeline.hashing import mix, scramble
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import Blocks, Context, Node, Seed, Size, State, size_if_certain, with_seeds_from
 from distinput.pipeline.origins import Failure, Origins
+from distinput.ragged import spans
 
 
 class Outer(NamedTuple):
@@ -25,6 +26,7 @@ class Outer(NamedTuple):
     element: Any
     origins: Origins  # of its block
     position: int
+    passes: int  # its dataset's `Context.passes`
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +72,13 @@ class FlatMap(Function):
 
     def _outers(self, context: Context, start: Mark | None) -> Iterator[Outer]:
         for mark, block in forced(self.input, context, start):
+            origins = block.origins
+            passes = scramble(mix(context.passes), origins.resolved.keys).tolist()
             for position, element in enumerate(block.elements()):
-                yield Outer(moved(mark, position), element, block.origins, position)
+                yield Outer(moved(mark, position), element, origins, position, passes[position])
 
     def _open(self, outer: Outer, context: Context) -> tuple[Node, Context]:
-        key = int(outer.origins.resolved.keys[outer.position])
-        inner = Context(context.meter, context.epoch, mix(context.passes, key), probing=context.probing)
+        inner = Context(context.meter, context.epoch, outer.passes, probing=context.probing)
         failure = outer.element
         if type(failure) is not Failure:
             try:
@@ -114,33 +117,57 @@ class Interleave(FlatMap):
         def open_slot(number: int, outer: Outer, mark: Mark | None) -> Slot:
             return Slot(number, outer.mark, Feed(*self._open(outer, context), mark))
 
+        def refill() -> bool:
+            """Open the next dataset, if there is one, in the slot whose turn it is."""
+            nonlocal opened
+            if following := next(outers, None):
+                slots[turn], opened = open_slot(*following, None), opened + 1
+            return following is not None
+
         for _, (number, outer) in zip(range(first, opened), outers, strict=False):
             if str(number) in saved:
                 position, mark = saved[str(number)]
                 slots[position] = open_slot(number, outer, mark)
         more = True
         while more or any(slots):
-            if slots[turn] is None and more:
-                if more := (following := next(outers, None)) is not None:
-                    slots[turn] = open_slot(*following, None)
-                    opened += 1
-                continue
             slot = slots[turn]
-            if slot is None or not slot.feed.ready():
-                slots[turn], turn, taken = None, (turn + 1) % len(slots), 0
-                continue
-            live = {position: each for position, each in enumerate(slots) if each}
-            oldest = min(live.values(), key=lambda each: each.number)
-            saved = {str(each.number): [position, each.feed.mark()] for position, each in live.items()}
-            before = [oldest.mark, oldest.number, opened, turn, taken, saved]
-            feeds = [each.feed for each in (*slots[turn:], *slots[:turn]) if each]
-            settled = taken == 0 and (len(feeds) == len(slots) or not more)
-            if settled and (rounds := min(feed.ready() for feed in feeds) // self.block_length):
-                block = join([feed.take(rounds * self.block_length) for feed in feeds])
-                order = np.arange(len(block)).reshape(len(feeds), rounds, -1).swapaxes(0, 1)
-                yield before, block.take(order.reshape(-1))
-                continue
-            count = slot.feed.ready(self.block_length - taken)
-            yield before, slot.feed.take(count)
-            taken = (taken + count) % self.block_length
-            turn = turn if taken else (turn + 1) % len(slots)
+            if slot is None and more:
+                more = refill()
+            elif slot is None or not slot.feed.ready():
+                slots[turn] = None
+                # Slots are refilled in the order they emptied, so the only empty one need not wait its turn.
+                if more and slots.count(None) == 1:
+                    more = refill()
+                turn, taken = (turn + 1) % len(slots), 0
+            else:
+                live = {position: each for position, each in enumerate(slots) if each}
+                oldest = min(live.values(), key=lambda each: each.number)
+                saved = {str(each.number): [position, each.feed.mark()] for position, each in live.items()}
+                before = [oldest.mark, oldest.number, opened, turn, taken, saved]
+                queue = [at for at in (*range(turn, len(slots)), *range(turn)) if more or at in live]
+                block, last, taken = self._weave([slots[at] for at in queue], taken)
+                turn = queue[last]
+                yield before, block
+
+    def _weave(self, slots: list[Slot | None], taken: int) -> tuple[Block, int, int]:
+        """Elements from `slots` in turn, until one that is not at hand is due.
+
+        The first slot has given `taken` elements in this turn already. Also returns which slot's turn it
+        is afterwards, and how many elements it has given in that turn.
+        """
+        length, most = self.block_length, max(1, MAX_BLOCK_ROWS // len(slots))
+        # A slot's places count from the start of this round, so place `p` is due in round `p // length`.
+        starts, ends = [taken] + [0] * (len(slots) - 1), []
+        for slot, start in zip(slots, starts, strict=True):
+            ends.append(start + (slot.feed.ready(most) if slot else 0))
+            if ends[-1] < length:
+                break
+        rounds, last = min((end // length, number) for number, end in enumerate(ends))
+        stops = [(rounds + 1) * length] * last + [ends[last]] + [rounds * length] * (len(ends) - last - 1)
+        counts = [stop - start for start, stop in zip(starts, stops, strict=False)]
+        taking = zip(slots, counts, strict=False)
+        block = join([slot.feed.take(count) for slot, count in taking if slot and count])
+        if rounds:
+            places = spans(np.array(starts), np.array(counts))
+            block = block.take((places // length).argsort(kind="stable"))
+        return block, last, ends[last] % length

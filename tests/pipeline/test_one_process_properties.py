@@ -34,8 +34,8 @@ def expanded(x):
     return list(range(x * 4, x * 4 + x % 4))
 
 
-def interleaved(numbers, cycle_length, block_length):
-    waiting, slots, result = list(map(expanded, numbers)), [None] * cycle_length, []
+def interleaved(lists, cycle_length, block_length):
+    waiting, slots, result = list(lists), [None] * cycle_length, []
     for turn in cycle(range(cycle_length)):
         if slots[turn] is None and waiting:
             slots[turn] = waiting.pop(0)
@@ -62,7 +62,7 @@ MEANINGS = {
     "filter": lambda xs, modulus, vectorized: [x for x in xs if x % modulus],
     "ignore_errors": lambda xs, modulus: [x for x in xs if x % modulus],
     "flat_map": lambda xs: [y for x in xs for y in expanded(x)],
-    "interleave": interleaved,
+    "interleave": lambda xs, *lengths: interleaved(map(expanded, xs), *lengths),
     "repeat": lambda xs, count: xs * count,
     "cycle": lambda xs, count: list(islice(cycle(xs), count)),
     "take": lambda xs, count: xs[:count],
@@ -129,6 +129,20 @@ def test_groups_are_those_of_plain_python(text_folder, recipe, size, other, seed
             assert (
                 found["positions"].tolist() == [i - owners.index(o) for i, o in enumerate(owners)] + padding
             )
+
+
+@given(st.lists(st.integers(0, 30), max_size=12), st.integers(1, 6), st.integers(1, 5), block_seeds)
+def test_long_datasets_interleave_and_resume(lengths, cycle_length, block_length, seed):
+    runs = [range(100 * number, 100 * number + length) for number, length in enumerate(lengths)]
+    dataset = di.Dataset.range(len(runs)).interleave(
+        lambda number: di.Dataset.range(runs[number].start, runs[number].stop), cycle_length, block_length
+    )
+    expected = interleaved(map(list, runs), cycle_length, block_length)
+    with odd_blocks(seed):
+        iterator, resumed, done = iter(dataset), iter(dataset), seed % (len(expected) + 1)
+        assert list(islice(iterator, done)) == expected[:done]
+        resumed.load_state_dict(iterator.state_dict())
+        assert list(resumed) == list(iterator) == expected[done:]
 
 
 @given(recipes(random=False), st.none() | st.integers(1, 9), block_seeds)
