@@ -53,17 +53,16 @@ class Dealer:
         element = route.element_at(position.step)
         mark = position.mark(0 if route.method.one_sequence else route.lane, element)
         feed = Feed(self.plan, Context(self.meter, position.epoch), mark)
-        snapshot = None
+        snapshot, unit = None, route.period_elements
         while feed.fill(1):
-            unit = route.period_elements
             threads = self.plan.at_once(self.meter)
             least = unit * threads * (route.turns if threads > 1 and route.method.one_sequence else 1)
-            ready = feed.ready(self.pace.count(least))
-            count = ready - ready % least or feed.fill(least)
+            count = feed.groups(least, self.pace.count(least))
             # Taken before any elements that were other lanes': a checkpoint may fall among them.
             snapshot, start = snapshot or checkpoint.snapshot(feed.mark(), element), perf_counter()
-            numbers = np.arange(element, element + count)[route.owned(element)]
-            block = feed.take(count).take(route.owned(element))
+            numbers, block = np.arange(element, element + count), feed.take(count)
+            if (owned := route.owned(element)) is not None:
+                numbers, block = numbers[owned], block.take(owned)
             element += -(-count // unit) * unit
             if not len(numbers):
                 continue
@@ -83,21 +82,28 @@ class Dealer:
         self, block: Block, numbers: np.ndarray, first: int
     ) -> tuple[list[Values], list[tuple[int, Failure]]]:
         failed: list[tuple[int, Failure]] = []
-        sizes = np.ones_like(numbers)
         if self.route.cuts:
             block, sizes = self._sized(block)
-            for bad in np.flatnonzero(sizes == NO_AXIS)[:1].tolist():
-                step = self.route.step_of(int(numbers[bad]))
-                failed.append((step, _failure_at(block.force(), bad)))
-        nominal = set(self.plan.batch_axes[0]) if self.plan.batch_axes and self.route.cuts else set()
-        pieces = self.route.deal(numbers, np.maximum(sizes, 0), nominal.pop() if len(nominal) == 1 else 0)
-        pieces = pieces.where(pieces.steps >= first)
+            if sizes.min() == NO_AXIS:
+                bad = int(sizes.argmin())
+                failed.append((self.route.step_of(int(numbers[bad])), _failure_at(block.force(), bad)))
+                sizes = np.maximum(sizes, 0)
+        else:
+            sizes = np.ones(len(numbers), np.int64)
         values = []
-        for replica in np.unique(pieces.replicas).tolist():
-            own, failure = self._compute(block, pieces.where(pieces.replicas == replica), replica)
-            values += [own] if len(own.steps) else []
-            failed += failure
+        dealt = self.route.deal(numbers, sizes, self._full_batch())
+        for replica, pieces in zip(self.route.replicas, dealt, strict=True):
+            due = pieces.where((pieces.starts < pieces.stops) & (pieces.steps >= first))
+            if len(due.steps):
+                own, failure = self._compute(block, due, replica)
+                values += [own] if len(own.steps) else []
+                failed += failure
         return values, failed
+
+    def _full_batch(self) -> int:
+        """The rows of a full batch, or 0 if there is no one such number."""
+        sizes = set(self.plan.batch_axes[0]) if self.plan.batch_axes and self.route.cuts else set()
+        return sizes.pop() if len(sizes) == 1 else 0
 
     def _sized(self, block: Block) -> tuple[Block, np.ndarray]:
         if isinstance(block, Concrete) or (sizes := block.sizes()) is None:
@@ -110,10 +116,8 @@ class Dealer:
     ) -> tuple[Values, list[tuple[int, Failure]]]:
         steps = pieces.steps
         if self.route.cuts:
-            made, rows = (
-                block.cut(pieces.elements, pieces.starts, pieces.stops).force(),
-                pieces.stops - pieces.starts,
-            )
+            made = block.cut(pieces.elements, pieces.starts, pieces.stops).force()
+            rows = pieces.stops - pieces.starts
         else:
             made = (block if len(steps) == len(block) else block.take(pieces.elements)).force()
             rows = np.abs(made.sizes())  # An element with no batch axis counts as one row.
@@ -127,7 +131,8 @@ class Dealer:
                 checked = call_each(self._count, made, stage, unpack=False)
             counts = np.array([0 if type(count) is Failure else count for count in checked.items], float)
         failed = [(int(steps[at]), checked.elements()[at]) for at in checked.failures()[:1]]
-        for at in np.flatnonzero(rows > self.max_rows)[:1].tolist():
+        if self.max_rows < math.inf and (too_long := rows > self.max_rows).any():
+            at = int(too_long.argmax())
             cause = f"A value of {rows[at]} rows cannot be padded to {self.max_rows}."
             failed.append((int(steps[at]), made.origins.failure(at, 'remainder="pad"', cause)))
         return Values(replica, steps, rows, counts, made), failed
@@ -139,11 +144,8 @@ class Dealer:
 
 def padded_rows(batch_axes: tuple[tuple[int, ...], ...], route: Route) -> int | None:
     """The rows of a replica's value in a full step, if the pipeline has a batch size."""
-    return (
-        -(-max(batch_axes[0]) // (1 if route.method is Method.FUNCTION else route.total))
-        if batch_axes
-        else None
-    )
+    parts = 1 if route.method is Method.FUNCTION else route.total
+    return -(-max(batch_axes[0]) // parts) if batch_axes else None
 
 
 def _failure_at(block: Concrete, position: int) -> Failure:

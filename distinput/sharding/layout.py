@@ -10,11 +10,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from distinput.sharding.planner import Method
+
+Numbers = TypeVar("Numbers", int, np.ndarray)
 
 
 class Group(NamedTuple):
@@ -31,16 +33,15 @@ def even_groups(replicas: int, workers: int) -> tuple[Group, ...]:
 
 
 class Pieces(NamedTuple):
-    """Rows `starts:stops` of `elements` go to `replicas` at `steps`. Each replica's are in step order."""
+    """Rows `starts:stops` of `elements` go to one replica at `steps`, which rise."""
 
     elements: np.ndarray
     steps: np.ndarray
-    replicas: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
 
     def where(self, chosen: np.ndarray) -> "Pieces":
-        return Pieces(*(column[chosen] for column in self))
+        return self if np.count_nonzero(chosen) == len(chosen) else Pieces(*[each[chosen] for each in self])
 
 
 @dataclass(frozen=True)
@@ -85,47 +86,52 @@ class Route:
         """The first step that the lane fills from `element` on, which must begin a period."""
         if self.method.one_sequence:
             return element + (self.turn - element) % self.turns
-        return int(self._period_starts(np.array(element)))
+        return self._period_start(element)
 
-    def owned(self, first: int) -> slice:
-        """Which of the elements from `first` on this lane deals."""
+    def owned(self, first: int) -> slice | None:
+        """Which of the elements from `first` on this lane deals, unless it deals them all."""
         if self.method.one_sequence and self.turns > 1:
             return slice(self.step_of(first) - first, None, self.turns)
-        return slice(None)
+        return None
 
-    def deal(self, numbers: np.ndarray, sizes: np.ndarray, batch: int) -> Pieces:
-        """Cut the elements `numbers`, of `sizes` rows. A full batch has `batch` rows, or 0 if unknown."""
+    def deal(self, numbers: np.ndarray, sizes: np.ndarray, batch: int) -> list[Pieces]:
+        """Cut the elements `numbers`, of `sizes` rows, for each of `replicas`. Some pieces may be empty.
+
+        A full batch has `batch` rows, or 0 if that is unknown.
+        """
+        elements, width = np.arange(len(numbers)), len(self.replicas)
+        if self.method.one_sequence:
+            edges = _even_edges(sizes, self.total, np.arange(self.replicas.start, self.replicas.stop + 1))
+            return [Pieces(elements, numbers, edges[seat], edges[seat + 1]) for seat in range(width)]
+        steps = self._period_start(numbers)
         if self.method is Method.FUNCTION:
-            replicas = self.replicas.start + numbers % len(self.replicas)
-            return Pieces(np.arange(len(numbers)), self._period_starts(numbers), replicas, 0 * sizes, sizes)
+            whole = Pieces(elements, steps, np.zeros_like(sizes), sizes)
+            return [whole.where(numbers % width == seat) for seat in range(width)]
         done = self._rows_done(numbers, sizes, batch)
         shares = self._shares(numbers, sizes - done, batch)
         stops = shares.cumsum(axis=1) + done[:, None]
-        elements, seats = np.indices(list(shares.shape))
-        if self.method.one_sequence:
-            steps, replicas = numbers[elements], seats
-        else:
-            offsets, seats = (
-                (seats, numbers[elements]) if self.by_replica else np.divmod(seats, len(self.replicas))
-            )
-            steps = self._period_starts(numbers)[:, None] + offsets
-            replicas = self.replicas.start + seats % len(self.replicas)
-        mine = (shares > 0) & (self.replicas.start <= replicas) & (replicas < self.replicas.stop)
-        return Pieces(elements, steps, replicas, stops - shares, stops).where(mine)
+        starts, stops = (stops - shares).ravel(), stops.ravel()
+        elements = elements.repeat(self.period_steps)
+        steps = (steps[:, None] + np.arange(self.period_steps)).ravel()
+        if self.by_replica:
+            every = Pieces(elements, steps, starts, stops)
+            return [every.where(numbers[elements] % width == seat) for seat in range(width)]
+        return [Pieces(elements, steps, starts[seat::width], stops[seat::width]) for seat in range(width)]
 
     def _shares(self, numbers: np.ndarray, sizes: np.ndarray, batch: int) -> np.ndarray:
         """Each batch as `total` pieces. Spare rows move round so that every step adds up to a batch."""
-        if self.method.one_sequence:
-            return _even(sizes, self.total)
         width = 1 if self.by_replica else len(self.replicas)
         first = self.replicas.start + (numbers % len(self.replicas) if self.by_replica else 0 * numbers)
         base, spare = np.divmod(np.maximum(sizes, batch), self.total)
         full = base[:, None] + ((first[:, None] + np.arange(self.total)) % self.total < spare[:, None])
+        if sizes.min() >= batch:
+            return full
         # A short batch fills whole steps while it can, and shares the rest evenly in the next.
         full = full.reshape(len(sizes), -1, width)
         quotas = full.sum(axis=2)
-        given = np.clip(sizes[:, None] - (quotas.cumsum(axis=1) - quotas), 0, quotas)
-        return np.where((given == quotas)[..., None], full, _even(given, width)).reshape(len(sizes), -1)
+        given = (sizes[:, None] - (quotas.cumsum(axis=1) - quotas)).clip(0, quotas)
+        even = np.diff(_even_edges(given.ravel(), width, np.arange(width + 1)), axis=0).T
+        return np.where((given == quotas)[..., None], full, even.reshape(full.shape)).reshape(len(sizes), -1)
 
     def _rows_done(self, numbers: np.ndarray, sizes: np.ndarray, batch: int) -> np.ndarray:
         """The rows of each element that were consumed on the earlier topology."""
@@ -134,12 +140,12 @@ class Route:
             route, step = self.before
             begun = np.flatnonzero(numbers < self._first_element + route.period_elements)
             if len(begun) and route.total > 1:
-                pieces = route.deal(numbers[begun], sizes[begun], batch)
-                pieces = pieces.where(pieces.steps < step)
-                np.maximum.at(done, begun[pieces.elements], pieces.stops)
+                for pieces in route.deal(numbers[begun], sizes[begun], batch):
+                    consumed = pieces.where(pieces.steps < step)
+                    np.maximum.at(done, begun[consumed.elements], consumed.stops)
         return done
 
-    def _period_starts(self, numbers: np.ndarray) -> np.ndarray:
+    def _period_start(self, numbers: Numbers) -> Numbers:
         periods = (numbers - self._first_element) // self.period_elements
         return (periods * self.turns + self.turn) * self.period_steps
 
@@ -220,6 +226,7 @@ def _pooled(routes: Sequence[Route], replicas: int, moved: int | None) -> list[R
     ]
 
 
-def _even(totals: np.ndarray, parts: int) -> np.ndarray:
-    base, spare = np.divmod(totals[..., None], parts)
-    return base + (np.arange(parts) < spare)
+def _even_edges(totals: np.ndarray, parts: int, seats: np.ndarray) -> np.ndarray:
+    """For each of `seats`, where its part of each total begins. Earlier parts get the spare rows."""
+    base, spare = np.divmod(totals, parts)
+    return base * seats[:, None] + np.minimum(spare, seats[:, None])
