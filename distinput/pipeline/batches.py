@@ -124,7 +124,7 @@ class Stacked(Concrete):
         return len(self._bounds) - 1
 
     def volume(self) -> int:
-        return int(self._bounds[-1])
+        return max(int(self._bounds[-1]), super().volume())
 
     def sizes(self) -> np.ndarray:
         return self._bounds[1:] - self._bounds[:-1]

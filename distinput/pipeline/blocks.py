@@ -23,6 +23,7 @@ from distinput.ragged import Ragged, offsets_of
 from distinput.values import rows_in
 
 NO_AXIS = -1  # in `sizes`: the element has no batch axis
+_ROW_BYTES = 256  # in `volume`: the size of an ordinary row
 
 
 class Block(ABC):
@@ -44,7 +45,7 @@ class Block(ABC):
         return []
 
     def volume(self) -> int:
-        """How many source rows the block stands for."""
+        """How many source rows the block stands for. A large one that is in memory counts as several."""
         return len(self)
 
     def sizes(self) -> np.ndarray | None:
@@ -76,6 +77,9 @@ class Concrete(Block):
 
     @abstractmethod
     def sizes(self) -> np.ndarray: ...
+
+    def volume(self) -> int:
+        return max(len(self), self.nbytes() // _ROW_BYTES)
 
     def rows(self) -> "Rows":
         return Rows(self.elements(), self.origins)

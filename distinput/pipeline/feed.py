@@ -131,12 +131,13 @@ def _merged(blocks: Blocks) -> Blocks:
         if first is None:
             return
         run, rows = [first[1]], first[1].volume()
-        while rows < wanted and perf_counter() < deadline and (more := next(blocks, None)):
-            if (volume := more[1].volume()) >= _SMALL_BLOCK_ROWS:
-                large = more
-                break
-            run.append(more[1])
-            rows += volume
+        if rows < _SMALL_BLOCK_ROWS:
+            while rows < wanted and perf_counter() < deadline and (more := next(blocks, None)):
+                if (volume := more[1].volume()) >= _SMALL_BLOCK_ROWS:
+                    large = more
+                    break
+                run.append(more[1])
+                rows += volume
         wanted = min(wanted * 2, _MERGED_ROWS)
         yield first[0], join(run)
 

@@ -23,6 +23,7 @@ from simulation import Simulation
 
 import distinput as di
 from distinput.formats import csv, streams
+from distinput.pipeline import feed
 
 D = di.Dataset
 
@@ -151,7 +152,8 @@ def test_memory_stays_flat_as_a_file_grows(tmp_path, name):
             tracemalloc.stop()
         return most
 
-    assert peak(1200) < peak(120) + (10 << 20)
+    with mock.patch.object(feed, "_MERGE_SECONDS", 60):  # as if reading took no time
+        assert peak(1200) < peak(120) + (5 << 20)
 
 
 @pytest.mark.parametrize(
