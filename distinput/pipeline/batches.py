@@ -15,7 +15,7 @@ from distinput.pipeline.blocks import Block, Concrete, Rows, Table, join, join_o
 from distinput.pipeline.collate import Cut, Stack
 from distinput.pipeline.columns import Gather, Selection
 from distinput.pipeline.meter import Meter
-from distinput.pipeline.origins import Origins, gravest, nowhere
+from distinput.pipeline.origins import Origins, Resolved, gravest, nowhere
 from distinput.ragged import offsets_of, spans
 
 
@@ -34,7 +34,7 @@ class Batched(Block):
         self.rows = rows
         self._bounds = bounds
         self._batcher = batcher
-        self.origins = origins or _first_rows(rows.origins, len(rows), bounds)
+        self.origins = origins or _first_rows(rows.origins, bounds)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -105,11 +105,15 @@ class Batched(Block):
         return Batched(rows, bounds, blocks[0]._batcher, join_origins(blocks))
 
 
-def _first_rows(origins: Origins, count: int, bounds: np.ndarray) -> Origins:
-    """A batch comes from where its first row does."""
-    if not count:
-        return nowhere(len(bounds) - 1)
-    return Origins(lambda: origins.take(np.minimum(bounds[:-1], count - 1)).resolved)
+def _first_rows(origins: Origins, bounds: np.ndarray) -> Origins:
+    """A batch comes from where its first row does, and an empty one from nowhere."""
+
+    def resolve() -> Resolved:
+        is_full = bounds[:-1] < bounds[1:]
+        firsts = Origins.join([nowhere(1), origins.take(bounds[:-1][is_full])])
+        return firsts.take(is_full.cumsum() * is_full).resolved
+
+    return Origins(resolve)
 
 
 class Stacked(Concrete):

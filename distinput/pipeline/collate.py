@@ -17,6 +17,8 @@ from distinput.pipeline.columns import Column, Gather, Index, Irregular
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
 
+_MANY_BATCHES = 64
+
 
 @dataclass(eq=False, slots=True)
 class Cut:
@@ -34,6 +36,11 @@ class Cut:
             shapes = zip(sizes.tolist(), self.widths.tolist(), strict=True)
             flat = zip(pairwise(offsets_of(sizes * self.widths).tolist()), shapes, strict=True)
             return [rows[start:stop].reshape(shape + rest) for (start, stop), shape in flat]
+        if len(bounds) > _MANY_BATCHES and type(rows) is np.ndarray:
+            count, size = len(bounds) - 2, int(bounds[1])
+            if (bounds[:-1] == size * np.arange(count + 1)).all():  # Iterating is twice as quick as slicing.
+                even = rows[: count * size].reshape(count, size, *rows.shape[1:])
+                return [*even, rows[count * size : bounds[-1]]]
         return [rows[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distinput import nest
-from distinput.errors import check_int
+from distinput.errors import check_index, check_int
 from distinput.formats.base import Format
 from distinput.formats.files import find_files
 from distinput.nest import Nest
@@ -286,10 +286,8 @@ class Dataset:
         """Elements `index`, `index + num_shards`, ... With `SHARD_HINT` for both, each worker's own."""
         if num_shards is SHARD_HINT and index is SHARD_HINT:
             return self._add(order.Hint)
-        num_shards, index = check_int("num_shards", num_shards, 1), check_int("index", index)
-        if not 0 <= index < num_shards:
-            raise ValueError(f"index must be between 0 and {num_shards - 1}")
-        return Dataset(order.shard(self.plan, num_shards, index))
+        num_shards = check_int("num_shards", num_shards, 1)
+        return Dataset(order.shard(self.plan, num_shards, check_index("index", index, num_shards)))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """These elements, then those of `dataset`, which must have the same structure and dtypes."""

@@ -198,7 +198,7 @@ class Missing(NamedTuple):
 
 
 def linger(ordered_at: float) -> float:
-    """How long steps may wait to share a message. It grows with an incarnation's age: the first go at once."""
+    """How long steps may wait to share a message. It grows with the order's age: the first go at once."""
     return min(_MAX_LINGER_SECONDS, (monotonic() - ordered_at) / 2)
 
 

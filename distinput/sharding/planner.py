@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, replace
 
-from distinput.errors import ShardingError, check_int
+from distinput.errors import ShardingError, check_index, check_int
 from distinput.pipeline import order
 from distinput.pipeline.dataset import Dataset
 from distinput.pipeline.dropping import Filter
@@ -61,9 +61,8 @@ def auto_shard(
     """The part of `dataset` that worker `index` of `num_workers` gets. Reads no data."""
     if not isinstance(dataset, Dataset):
         raise TypeError(f"auto_shard needs a Dataset, not {type(dataset).__name__}.")
-    num_workers, index = check_int("num_workers", num_workers, 1), check_int("index", index)
-    if not 0 <= index < num_workers:
-        raise ValueError(f"index must be between 0 and {num_workers - 1}")
+    num_workers = check_int("num_workers", num_workers, 1)
+    index = check_index("index", index, num_workers)
     sharding = choose(dataset.plan, num_workers, AutoShardPolicy.of(policy), splits_batches=False)
     lane = Lane(index, (1,) * num_workers)
     plan = rewrite(dataset.plan, sharding.method, lane)

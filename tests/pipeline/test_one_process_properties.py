@@ -1,5 +1,6 @@
 """Random pipelines in one process: their meaning, block sizes, checkpoints and `auto_shard`."""
 
+import copy
 import json
 import pickle
 from collections import Counter
@@ -209,3 +210,12 @@ def test_auto_shard_partitions_the_examples(text_folder, recipe, workers, policy
                 assert plain(parts) == plain([whole[index::workers] for index in range(workers)])
         for shard, part in zip(shards, parts, strict=True):
             assert shard.element_spec is not None or not part
+
+
+def test_the_randomness_of_an_empty_batch_does_not_depend_on_block_sizes():
+    batches = di.Dataset.range(60).batch(4).rebatch([3, 0, 2])
+    dataset = batches.random_map(lambda rows, rng: int(rng.integers(1 << 60)), seed=1)
+    expected = list(copy.deepcopy(dataset))
+    for seed in range(10):
+        with odd_blocks(seed):
+            assert list(copy.deepcopy(dataset)) == expected
