@@ -75,7 +75,7 @@ class SlotPool:
             slot.regions -= 1
             if slot.use and slot.readers:
                 self._lent.append(slot)
-                while len(self._lent) > _MAX_LENT or (_size(self._lent[:-1]) > self._budget // 8):
+                if len(self._lent) > _MAX_LENT:
                     del self._open[self._lent.pop(0).name]
             elif slot.use:
                 self._free.append(slot)
@@ -117,15 +117,14 @@ class SlotPool:
             self._free.remove(slot)
         else:
             slot = Slot(size + size // 4)  # Pages that are never written cost nothing.
-            while self._free and size + _size(list(self._open.values())) > self._budget:
-                del self._open[self._free.pop(0).name]
+            while (spare := self._free or self._lent) and size + self._touched() > self._budget:
+                del self._open[spare.pop(0).name]
         slot.use += 1
         slot.readers = set(range(self._readers))
         return slot
 
-
-def _size(slots: list[Slot]) -> int:
-    return sum(slot.touched for slot in slots)
+    def _touched(self) -> int:
+        return sum(slot.touched for slot in self._open.values())
 
 
 def key_of(region: Region) -> str:
