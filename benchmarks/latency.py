@@ -2,12 +2,10 @@
 
 import os
 import statistics
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from time import perf_counter, sleep
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from time import perf_counter, process_time, sleep
 from typing import Any, NamedTuple
 
 import ray
@@ -16,19 +14,21 @@ import distinput as di
 from benchmarks import markdown, probes
 from benchmarks.isolate import FAILED, isolated
 from benchmarks.settings import Results, Settings, scaled
-from benchmarks.timing import Loop, epoch_seconds, fill_sample, loop_over, seconds_of
+from benchmarks.timing import epoch_seconds, fill_sample, seconds_of
 from benchmarks.ways import on_driver
 from benchmarks.workloads import REPLICAS, WORKERS, Workload
 from distinput.runtime import embedded
 
-_SAMPLE_SECONDS = 1.0  # so that every sample holds a call of stats()
+_SAMPLE_SECONDS = 1.0
+_STATS_CALLS = 100
 _SETTLE_SECONDS = 3.0
 _RESTARTS = 1000
+_BRIEFEST = "steps"  # the one workload whose steps are so short that a Python call shows
 
 
 class Check(NamedTuple):
     meaning: str
-    limit: float
+    limit: float | None
     show: Callable[[float], str]
 
 
@@ -40,6 +40,12 @@ CHECKS = {
         markdown.percent,
     ),
     "wait after the first step": Check("The same, without the start of each epoch", 0.01, markdown.percent),
+    "wait for a list": Check(
+        "The same consumer over a list of the steps, which is what reading the clock costs",
+        None,
+        markdown.percent,
+    ),
+    "wait for the first step": Check("For each epoch, in the same runs", None, markdown.duration),
     "three-step epoch": Check("Its time, in round trips to an idle actor", 30, markdown.number),
     "first batch": Check(
         "From `Strategy()` to the first step, over the start-up of as many bare actors, each on a fresh Ray",
@@ -51,9 +57,21 @@ CHECKS = {
         0.02,
         markdown.duration,
     ),
-    "state_dict": Check("Time added by a `state_dict()` at every step", 0.05, markdown.percent),
-    "stats kept": Check("Time added by the stage clocks and gauges, against no-ops", 0.02, markdown.percent),
-    "stats read": Check("Time added by calling `stats()` once a second", 0.02, markdown.percent),
+    "state_dict": Check(
+        "Time in a `state_dict()` at every step, over the time of the same epochs without it",
+        0.05,
+        markdown.percent,
+    ),
+    "state_dict, one call": Check("The mean, in the same runs", None, markdown.duration),
+    "stats kept": Check(
+        "Processor time in the stage clocks, the readers' timings and the gauges, in all processes, over the "
+        "time that passed",
+        0.02,
+        markdown.percent,
+    ),
+    "stats read": Check(
+        "Processor time for a `stats()`, in all processes, over one second", 0.02, markdown.percent
+    ),
 }
 
 
@@ -76,8 +94,7 @@ def render(results: Results) -> str:
     return "\n\n".join([markdown.table(header, rows), method, "\n".join(meanings)])
 
 
-def wait_shares(workload: Workload) -> tuple[float, float]:
-    """In whole epochs, and after their first steps."""
+def wait_shares(workload: Workload) -> dict[str, float]:
     with _distributed(workload.dataset()) as dist:
         loop = on_driver(None, dist)
         epochs, seconds = fill_sample(loop, _SAMPLE_SECONDS)
@@ -86,7 +103,15 @@ def wait_shares(workload: Workload) -> tuple[float, float]:
         start = perf_counter()
         first, later = map(sum, zip(*(_wait_in_epoch(dist, pause) for _ in range(epochs)), strict=True))
         seconds = perf_counter() - start
-        return (first + later) / seconds, later / (seconds - first)
+        figures = {
+            "wait": (first + later) / seconds,
+            "wait after the first step": later / (seconds - first),
+            "wait for the first step": first / epochs,
+        }
+        if workload.name == _BRIEFEST:
+            steps, start = list(dist) * epochs, perf_counter()
+            figures["wait for a list"] = _wait_in_epoch(steps, pause)[1] / (perf_counter() - start)
+        return figures
 
 
 def three_step_epoch() -> float:
@@ -127,26 +152,37 @@ def restart_seconds(restarts: int) -> float:
     return statistics.mean(seconds)
 
 
-def added_time(check: str, workload: Workload) -> float:
-    """On the same actors, in the order without, with, with, without, so that a drift cancels."""
+def checkpoint_cost(workload: Workload) -> dict[str, float]:
+    """The calls are timed, since whole epochs differ by more than they cost."""
     with _distributed(workload.dataset()) as dist:
-        plain = on_driver(None, dist)
-        epochs, _ = fill_sample(plain, _SAMPLE_SECONDS)
+        epochs, _ = fill_sample(on_driver(None, dist), _SAMPLE_SECONDS)
+        plain, calls, spent = seconds_of(on_driver(None, dist), epochs), 0, 0.0
+        for _ in range(epochs):
+            for _ in dist:
+                start, ready = perf_counter(), perf_counter()
+                dist.state_dict()
+                spent += perf_counter() - ready - (ready - start)  # less the cost of reading the clock
+                calls += 1
+        return {"state_dict": spent / plain, "state_dict, one call": spent / calls}
 
-        def sample(
-            loop: Loop = plain, during: Callable[[], AbstractContextManager[Any]] = nullcontext
-        ) -> float:
-            with during():
-                loop(1)  # Uses up what was read ahead.
-                return seconds_of(loop, epochs)
 
-        without, with_it = {
-            "state_dict": (sample, lambda: sample(loop_over(lambda: _checkpointed(dist)))),
-            "stats kept": (lambda: sample(during=_stats_off), sample),
-            "stats read": (sample, lambda: sample(during=lambda: _every_second(dist.stats))),
-        }[check]
-        first, added, last = without(), with_it() + with_it(), without()
-        return added / (first + last) - 1
+def stats_kept(workload: Workload) -> float:
+    with _distributed(workload.dataset()) as dist:
+        loop = on_driver(None, dist)
+        epochs, _ = fill_sample(loop, _SAMPLE_SECONDS)
+        before, seconds = sum(probes.everywhere(probes.stats_seconds)), seconds_of(loop, epochs)
+        return (sum(probes.everywhere(probes.stats_seconds)) - before) / seconds
+
+
+def stats_read() -> float:
+    with _distributed(di.Dataset.range(1 << 18).map(abs).batch(128)) as dist:
+        steps = iter(dist)
+        next(steps)
+        sleep(_SETTLE_SECONDS)
+        before = sum(probes.everywhere(process_time))
+        for _ in range(_STATS_CALLS):
+            dist.stats()
+        return (sum(probes.everywhere(process_time)) - before) / _STATS_CALLS
 
 
 def _round(settings: Settings, chosen: list[str]) -> Iterator[tuple[str, Any]]:
@@ -162,13 +198,15 @@ def _round(settings: Settings, chosen: list[str]) -> Iterator[tuple[str, Any]]:
                 ours, bare = (isolated(start_up_seconds, bare, prestarted) for bare in (False, True))
                 row = f"{check}: Ray's prestarted processes {'free' if prestarted else 'taken'}"
                 yield row, FAILED if FAILED in (ours, bare) else ours / bare
-        elif check == "wait":
+        elif check in ("wait", "state_dict"):
             for workload in workloads:
-                shares = isolated(wait_shares, workload)
-                rows = f"wait: {workload.name}", f"wait after the first step: {workload.name}"
-                yield from zip(rows, [FAILED] * 2 if shares == FAILED else shares, strict=True)
-        elif not check.startswith("wait"):
-            yield from ((f"{check}: {each.name}", isolated(added_time, check, each)) for each in workloads)
+                figures = isolated(wait_shares if check == "wait" else checkpoint_cost, workload)
+                for name, figure in ({check: FAILED} if figures == FAILED else figures).items():
+                    yield f"{name}: {workload.name}", figure
+        elif check == "stats kept":
+            yield from ((f"{check}: {each.name}", isolated(stats_kept, each)) for each in workloads)
+        elif check == "stats read":
+            yield check, isolated(stats_read)
 
 
 def _check_of(row: str) -> Check:
@@ -177,10 +215,11 @@ def _check_of(row: str) -> Check:
 
 def _summary(row: str, figures: list[Any]) -> list[str]:
     _, limit, show = _check_of(row)
+    target = "none" if limit is None else f"under {show(limit)}"
     if FAILED in figures:
-        return [FAILED, "", f"under {show(limit)}", markdown.verdict(False)]
+        return [FAILED, "", target, markdown.verdict(False)]
     median, spread = statistics.median(figures), f"{show(min(figures))} to {show(max(figures))}"
-    return [show(median), spread, f"under {show(limit)}", markdown.verdict(median < limit)]
+    return [show(median), spread, target, "" if limit is None else markdown.verdict(median < limit)]
 
 
 @contextmanager
@@ -200,7 +239,7 @@ def _start_bare_actors(count: int) -> list[Any]:
     return actors
 
 
-def _wait_in_epoch(dist: Any, pause: float) -> tuple[float, float]:
+def _wait_in_epoch(dist: Iterable[Any], pause: float) -> tuple[float, float]:
     """For the first step, and for all the rest."""
     first, waited, owed, asked = 0.0, 0.0, 0.0, perf_counter()
     for _ in dist:
@@ -213,32 +252,3 @@ def _wait_in_epoch(dist: Any, pause: float) -> tuple[float, float]:
         asked = perf_counter()
         owed -= asked - arrived
     return first, waited - first + perf_counter() - asked
-
-
-def _checkpointed(dist: Any) -> Iterator[Any]:
-    for step in dist:
-        dist.state_dict()
-        yield from step.values
-
-
-@contextmanager
-def _stats_off() -> Iterator[None]:
-    probes.everywhere(probes.set_stats, False)
-    yield
-    probes.everywhere(probes.set_stats, True)
-
-
-@contextmanager
-def _every_second(fn: Callable[[], Any]) -> Iterator[None]:
-    def poll() -> None:
-        while not done.wait(1.0):
-            fn()
-
-    done = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        polling = pool.submit(poll)
-        try:
-            yield
-        finally:
-            done.set()
-        polling.result()

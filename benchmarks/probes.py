@@ -3,19 +3,28 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
+from time import thread_time
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
 
 from distinput.pipeline.meter import Meter
+from distinput.runtime import worker
+from distinput.runtime.feeder import Feeder
 from distinput.runtime.local_calls import LocalCall
 from distinput.runtime.metrics import Gauges
+from distinput.runtime.reading import Reading
 
-_NO_STAGE = nullcontext()
-_REAL_STAGE, _REAL_DUE = Meter.stage, Gauges.due
+_KEEPERS_OF_STATS = [
+    (Meter, "stage"),
+    (Meter, "__exit__"),
+    (worker, "_status"),
+    (Gauges, "record_worker"),
+    (Feeder, "record"),
+    (Reading, "unreported"),
+]
 
 
 def everywhere(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -25,9 +34,9 @@ def everywhere(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
     return [fn(*arguments), *ray.get(refs)]
 
 
-def set_stats(on: bool) -> None:
-    Meter.stage = _REAL_STAGE if on else lambda self, name: _NO_STAGE  # type: ignore[method-assign,assignment,return-value]
-    Gauges.due = _REAL_DUE if on else lambda self: False  # type: ignore[method-assign]
+def stats_seconds() -> float:
+    """The processor time that this process has spent keeping stats, since it was first asked."""
+    return sum(_stats_log().copy())
 
 
 def hide_warnings() -> None:
@@ -38,6 +47,23 @@ def hide_warnings() -> None:
 def calls_sent() -> Counter[str]:
     """The actor calls that this process has sent since it was first asked, by method."""
     return Counter(name for name in _call_log().copy() if name != "__ray_call__")
+
+
+@cache
+def _stats_log() -> list[float]:
+    log: list[float] = []
+
+    def timed(fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start, result = thread_time(), fn(*arguments)
+            log.append(thread_time() - start)
+            return result
+
+        return call
+
+    for owner, name in _KEEPERS_OF_STATS:
+        setattr(owner, name, timed(getattr(owner, name)))
+    return log
 
 
 @cache
