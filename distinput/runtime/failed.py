@@ -15,13 +15,10 @@ class Failed(NamedTuple):
     @classmethod
     def of(cls, error: BaseException, where: str) -> "Failed":
         """A copy of `error` that survives pickling, with its traceback as a note."""
-        copy: Exception = RemoteError(f"{type(error).__name__}: {error}")
+        copy: Exception = DistinputError(f"{type(error).__name__}: {error}")
+        # Any other kind would end the caller's process, or its loop.
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             with suppress(Exception):
                 copy = cloudpickle.loads(cloudpickle.dumps(error))
         copy.add_note(f"Raised on {where}:\n{''.join(traceback.format_exception(error))}")
         return cls(copy)
-
-
-class RemoteError(DistinputError, RuntimeError):
-    """Stands for an exception that cannot be pickled, or would end the caller's process or loop."""
