@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distinput.nest import Nest, leaves
+from distinput.nest import Nest, leaves, map_leaves
+from distinput.ragged import Ragged
 
 
 class PerReplica:
@@ -51,3 +52,17 @@ def full_mask(value: Nest) -> np.ndarray:
     """The mask of a value that is not padded. An element without a batch axis counts as one row."""
     rows = 0 if value is None else rows_in(value)
     return np.ones(1 if rows is None else rows, bool)
+
+
+def pad(value: Nest, rows: int) -> Nest:
+    """`value` filled to `rows` with copies of its last row, or with zeros if it has none."""
+
+    def fill(leaf: Any) -> Any:
+        if len(leaf):
+            return leaf[np.minimum(np.arange(rows), len(leaf) - 1)]
+        if isinstance(leaf, Ragged):
+            return Ragged(leaf.values, np.zeros(rows + 1, np.int64))
+        shape = (rows, *leaf.shape[1:])
+        return np.full(shape, "", object) if leaf.dtype == object else np.zeros(shape, leaf.dtype)
+
+    return map_leaves(fill, value)

@@ -11,9 +11,11 @@ from distinput.nest import Nest
 from distinput.pipeline.checkpoint import Position
 from distinput.runtime.handout import Handout
 from distinput.runtime.messages import ChunkId, Ending, Part, Reader, Region, Served
-from distinput.runtime.parts import Loader, Parked, pad
+from distinput.runtime.parked import Parked
+from distinput.runtime.parts import Loader
 from distinput.sharding.layout import Layout
 from distinput.spec import zeros_of
+from distinput.values import pad
 
 _NO_SNAPSHOT = "[null,0]"
 _SMALL_BYTES = 1 << 20

@@ -22,7 +22,8 @@ from ray import ObjectRef, cloudpickle
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError
 
-_SMALL_BYTES = 1 << 17  # A socket takes this much without making the caller wait.
+_SMALL_BYTES = 1 << 20  # Past this, Ray's object store is quicker.
+_SEND_SECONDS = 0.1  # A call that is cut short does not unpickle, so it is safe to send again.
 _READ_BYTES = 1 << 16
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
@@ -80,7 +81,7 @@ class LocalCall:
 
     @classmethod
     def send(cls, name: str, secret: bytes, method: str, arguments: tuple[Any, ...]) -> "LocalCall | None":
-        """`None` if the actor is not listening here, or the call is no `small_pickle`."""
+        """`None` if the actor is not here or not reading, or the call is no `small_pickle`."""
         if (request := small_pickle((method, arguments))) is None:
             return None
         with suppress(OSError):
@@ -88,6 +89,7 @@ class LocalCall:
             connection.setblocking(False)
             connection.connect(f"\0{name}")
             if _is_ours(connection):
+                connection.settimeout(_SEND_SECONDS)
                 connection.sendall(secret + request, socket.MSG_NOSIGNAL)
                 connection.shutdown(socket.SHUT_WR)
                 return call
@@ -105,6 +107,7 @@ class LocalCall:
         return _opened(b"".join(self._pieces))
 
     def __await__(self) -> Generator[Any, None, Any]:
+        self._connection.setblocking(False)
         return _opened((yield from _read_all(self._connection).__await__()))
 
 

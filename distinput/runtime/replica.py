@@ -21,7 +21,8 @@ from distinput.runtime.failed import Failed
 from distinput.runtime.link import Link, allow_blocking_calls
 from distinput.runtime.local_calls import Listener, small_pickle
 from distinput.runtime.messages import Part
-from distinput.runtime.parts import Loader, Parked
+from distinput.runtime.parked import OutOfReach, Parked
+from distinput.runtime.parts import Loader
 from distinput.runtime.reading import all_reduce_seconds, readings
 from distinput.runtime.waiting import Hub
 
@@ -124,7 +125,10 @@ class Replica:
 
     def _run(self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool) -> Outcome:
         self._context._key = (number, 0)
-        args, kwargs = substitute((args, kwargs), _own)
+        try:
+            args, kwargs = substitute((args, kwargs), _own)
+        except OutOfReach:
+            return OutOfReach, 0.0
         start, earlier = perf_counter() - all_reduce_seconds[0], readings()
         try:
             result = fn(*args, **kwargs)

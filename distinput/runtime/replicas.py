@@ -18,7 +18,8 @@ from distinput.runtime.failed import Failed
 from distinput.runtime.link import Link, finished, result_of
 from distinput.runtime.local_calls import ConnectionLost
 from distinput.runtime.messages import Part
-from distinput.runtime.parts import FarPerReplica, Loader, Parked, opened
+from distinput.runtime.parked import OutOfReach, Parked, ParkedPerReplica, opened, unparked
+from distinput.runtime.parts import Loader
 from distinput.runtime.replica import Outcome, Replica, substitute
 from distinput.values import PerReplica
 
@@ -34,7 +35,8 @@ class Replicas:
         self._actors: list[Any] = []
         self._started = False
         self._runs = itertools.count(1)
-        self._far: weakref.WeakSet[FarPerReplica] = weakref.WeakSet()
+        self._abandoned: list[Any] = []  # arguments of failed runs, whose slots a replica may yet read
+        self._far: weakref.WeakSet[ParkedPerReplica] = weakref.WeakSet()
 
     @property
     def are_far(self) -> bool:
@@ -74,7 +76,7 @@ class Replicas:
                 return value.replica(number)
             if not isinstance(value, PerReplica):
                 return value
-            values = value.parked if isinstance(value, FarPerReplica) else value.values
+            values = value.parked if isinstance(value, ParkedPerReplica) else value.values
             if len(values) != len(self._actors):
                 raise ValueError(
                     f"A PerReplica has {len(values)} values, and there are {len(self._actors)} replicas."
@@ -86,10 +88,10 @@ class Replicas:
         shares = [substitute((args, kwargs), lambda value: share(n, value)) for n in range(len(self._actors))]  # noqa: B023
         for dataset in datasets:
             dataset._end_reading()
-        refs = [self._send(number, far, run, fn, *own) for number, own in enumerate(shares)]
         try:
-            results, seconds = zip(*self._results(run, refs), strict=True)
+            results, seconds = zip(*self._call_all(run, fn, shares, far), strict=True)
         except BaseException:
+            self._abandoned.append(shares)
             # Others may be waiting for the one that failed, in all_reduce or for a step.
             with suppress(DistinputError):
                 self._link.check()
@@ -98,11 +100,12 @@ class Replicas:
                 for dataset in datasets:
                     self._link.ask("end_all", dataset._handout.job.id)
             raise
+        self._abandoned.clear()
         self.seconds = [before + spent for before, spent in zip(self.seconds, seconds, strict=True)]
         return (self.far_value if far else PerReplica)(results, None, masks)
 
-    def far_value(self, *arguments: Any) -> FarPerReplica:
-        value = FarPerReplica(*arguments)
+    def far_value(self, *arguments: Any) -> ParkedPerReplica:
+        value = ParkedPerReplica(*arguments)
         self._far.add(value)
         return value
 
@@ -123,7 +126,7 @@ class Replicas:
         return loaded
 
     def close(self) -> None:
-        actors, self._actors = self._actors, []
+        actors, self._actors, self._abandoned = self._actors, [], []
         if ray.is_initialized():
             with suppress(RayError):
                 for value in list(self._far):
@@ -132,22 +135,25 @@ class Replicas:
             for actor in actors:
                 ray.kill(actor)
 
-    def _send(self, number: int, far: bool, *arguments: Any) -> Any:
-        if far:  # The result may be a reference.
-            return self._actors[number].run.remote(*arguments, far)
-        return self._link.call("replica", number, "run", *arguments, far)()
+    def _call_all(self, run: int, fn: Callable[..., Any], shares: list[Any], far: bool) -> list[Outcome]:
+        """All outcomes, or the first error as soon as there is one."""
 
-    def _results(self, run: int, refs: list[Any]) -> list[Outcome]:
-        """All results, or the first error as soon as there is one."""
-        results: list[Any] = [None] * len(refs)
-        left = {ref: number for number, ref in enumerate(refs)}
+        def send(number: int, share: Any) -> Any:
+            if far:  # The result may be a reference.
+                return self._actors[number].run.remote(run, fn, *share, far)
+            return self._link.call("replica", number, "run", run, fn, *share, far)()
+
+        outcomes: list[Any] = [None] * len(shares)
+        left = {send(number, share): number for number, share in enumerate(shares)}
         while left:
             for ref in finished(list(left)):
                 number = left.pop(ref)
-                results[number] = self._result(run, number, ref)
-        return results
+                outcomes[number] = self._outcome(run, number, ref)
+                if outcomes[number][0] is OutOfReach:
+                    left[send(number, substitute(shares[number], unparked))] = number
+        return outcomes
 
-    def _result(self, run: int, number: int, ref: Any) -> Outcome:
+    def _outcome(self, run: int, number: int, ref: Any) -> Outcome:
         kept = self._link.actor("replica", number).kept
         try:
             try:

@@ -76,7 +76,7 @@ def test_actors_that_cannot_be_reached_by_socket_give_the_same_steps(ray_session
         assert [tuple(map(frozen, values)) for values in steps] == [values for values, _ in expected]
 
 
-@pytest.mark.parametrize("size", [1, 16_000, 17_000, 1_000_000])
+@pytest.mark.parametrize("size", [1, 100_000, 140_000, 1_000_000])
 def test_run_carries_any_size_both_ways(strategy, size):
     def double(array):
         array *= 2
