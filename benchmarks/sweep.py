@@ -28,7 +28,7 @@ WAYS = [BY_HAND, ONE_PROCESS, *_DISTRIBUTED]
 SIZES = {"large": 1, "small": 1 / 32}
 
 _FLOOR = 0.5
-_SAMPLE_SECONDS, _PATIENCE_SECONDS = 0.04, 0.1
+_SAMPLE_SECONDS, _PATIENCE_SECONDS = 0.04, 0.5
 _METHOD = f"""\
 Speed as a multiple of a hand-written loop in one process, whose time for an epoch is given; under \
 {_FLOOR}x is in bold. Every cell's values are checked against the loop's. The consumer only counts rows. \

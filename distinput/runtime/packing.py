@@ -17,7 +17,7 @@ from distinput.nest import Nest
 from distinput.pipeline.batches import Stacked
 from distinput.pipeline.blocks import Concrete, Table
 from distinput.pipeline.collate import Cut
-from distinput.pipeline.columns import Gather, gather
+from distinput.pipeline.columns import Gather, gather, objects
 from distinput.runtime.messages import Region
 
 _ALIGNMENT = 64
@@ -66,6 +66,19 @@ def _placed(*arguments: Any) -> None:
     """Stands for `_view` of the memory that the pickle is read from."""
 
 
+def _reduce(array: np.ndarray) -> Any:
+    if array.dtype != object or not set(map(type, items := array.ravel().tolist())) <= {str, bytes}:
+        return array.__reduce__()
+    pickler = pickle.Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # Noting each string, in case it comes again, takes most of the time.
+    pickler.dump(items)
+    return _texts, (stream.getvalue(), array.shape)
+
+
+def _texts(pickled: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    return objects(pickle.loads(pickled)).reshape(shape)
+
+
 class _Pickler(cloudpickle.CloudPickler):
     def __init__(self, stream: io.BytesIO):
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
@@ -77,7 +90,7 @@ class _Pickler(cloudpickle.CloudPickler):
         if kind is not np.ndarray and kind is not Gather:
             return super().reducer_override(value)
         if value.dtype.hasobject or not value.nbytes:
-            return (value.array() if kind is Gather else value).__reduce__()
+            return _reduce(value.array() if kind is Gather else value)
         offset = self.size
         self.arrays.append((offset, value))
         self.size += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
