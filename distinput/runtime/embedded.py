@@ -109,6 +109,11 @@ def join(address: Address, timeout: float = 600.0) -> None:
             _holders += 1
 
 
+def has_ended(address: Address, timeout: float) -> bool:
+    """Whether it was a Ray of this machine alone, and is gone. A cluster's head may come back."""
+    return address.gcs.startswith(f"{_LOOPBACK}:") and not _answers(address.gcs, timeout)
+
+
 def _is_connected() -> bool:
     return "ray" in sys.modules and importlib.import_module("ray").is_initialized()
 

@@ -52,6 +52,8 @@ class Link:
     def actor(self, role: str, number: int) -> Any:
         self._join()
         if (name := self.actor_name(role, number)) not in self.handles:
+            if embedded.has_ended(self.address, self.timeout):  # Ray would wait for it without end.
+                raise self._gone()
             try:
                 self.handles[name] = ray.get_actor(name, self.address.namespace)
             except ValueError:

@@ -174,3 +174,33 @@ def test_an_ended_driver_leaves_no_process(how):
     eventually(lambda: not any(map(alive, family)))
     assert output == ""
     assert errors.endswith("KeyboardInterrupt\n") if how == signal.SIGINT else errors == ""
+
+
+TRAINER = """
+    import pickle, distinput as di
+    stream = pickle.loads(bytes.fromhex(input()))
+    print(len(list(stream)), flush=True)
+    input()
+    try:
+        list(stream)
+    except di.WorkerError as error:
+        print(error)
+"""
+OWNER = """
+    import pickle, subprocess, sys, distinput as di
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    trainer = subprocess.Popen([sys.executable, "-c", sys.argv[1]], **pipes)
+    try:
+        with di.Strategy() as strategy:
+            stream = strategy.distribute_dataset(di.Dataset.range(8).batch(2)).replica(0)
+            print(pickle.dumps(stream).hex(), file=trainer.stdin, flush=True)
+            assert trainer.stdout.readline() == "4\\n"
+        print(trainer.communicate("\\n", timeout=30)[0])
+    finally:
+        trainer.kill()
+"""
+
+
+def test_a_trainer_that_outlives_the_embedded_ray_is_told_so():
+    command = [sys.executable, "-c", textwrap.dedent(OWNER), textwrap.dedent(TRAINER)]
+    assert "actors are gone" in subprocess.run(command, capture_output=True, text=True, timeout=90).stdout

@@ -12,7 +12,17 @@ from itertools import islice
 import numpy as np
 import psutil
 import pytest
-from support import actor_processes, eventually, frozen, kill, numbers, read_together, rows, write_numbers
+from support import (
+    actor_processes,
+    eventually,
+    frozen,
+    kill,
+    numbers,
+    pid_of,
+    read_together,
+    rows,
+    write_numbers,
+)
 
 import distinput as di
 
@@ -223,3 +233,19 @@ def test_a_function_that_never_builds_its_dataset_is_named(impatient):
 
     with pytest.raises(di.StallError, match="worker 1, in build_slowly"):
         impatient.distribute_datasets_from_function(build_slowly)
+
+
+@pytest.mark.parametrize("role", ["worker", "buffer"])
+def test_a_frozen_actor_is_named_and_nothing_is_lost(impatient, role):
+    frozen_pid = pid_of(impatient, role, 1)
+    with impatient.distribute_dataset(Dataset.range(400).map(lambda x: np.full(10_000, x)).batch(2)) as dist:
+        iterator = iter(dist)
+        steps = [next(iterator)]
+        os.kill(frozen_pid, signal.SIGSTOP)
+        try:
+            with pytest.raises(di.StallError, match=f"{role} 1 does not answer"):
+                steps.extend(iterator)
+        finally:
+            os.kill(frozen_pid, signal.SIGCONT)
+        steps.extend(retried(iterator))
+    assert [value[0, 0] for step in steps for value in step.values] == list(range(400))
