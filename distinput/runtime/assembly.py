@@ -45,7 +45,7 @@ class Segment(NamedTuple):
     steps: list[int]  # of each item, and last where the next segment starts
     base: Position  # as of its start
     changes: list[tuple[int, int, str]]  # newer snapshots: from which step, for which lane
-    nbytes: int = 0
+    nbytes: int = 0  # the room that consuming it makes in the workers
     dropped: int = 0  # rows
     ending: Ending | None = None
 
@@ -84,7 +84,8 @@ class Assembler:
         served = min(replies, key=lambda reply: reply.stop)
         start, count = self.position.step, served.stop - self.position.step
         parts = [(chunk, part) for reply in replies for chunk, part in reply.parts]
-        nbytes = sum(part.region.size for _, part in parts)
+        step_bytes = sum(reply.nbytes / max(1, reply.stop - start) for reply in replies)
+        nbytes = int(step_bytes * count)
         pieces = min(1 + nbytes // (segment_bytes + 1), 8)
         stops = {start + math.ceil(count * piece / pieces) for piece in range(1, pieces + 1)}
         if start == self._first and nbytes > _SMALL_BYTES:  # The loop is waiting for its first step.
@@ -95,7 +96,8 @@ class Assembler:
             changes = [change for change in served.snapshots if begin <= change[0] < stop]
             segment = self._segment(own, served.totals[:, begin - start : stop - start], changes)
             self.position = segment.position(stop)
-            yield segment._replace(ending=served.ending) if stop == served.stop else segment
+            ending = served.ending if stop == served.stop else None
+            yield segment._replace(nbytes=int(step_bytes * (stop - begin)), ending=ending)
 
     def _segment(self, parts: list[tuple[ChunkId, Part]], totals: np.ndarray, changes: list[Any]) -> Segment:
         new = [part for _, part in parts if part.region not in self.loaded]
@@ -111,8 +113,8 @@ class Assembler:
         steps, stop = np.flatnonzero(wanted) + self.position.step, self.position.step + len(wanted)
         items = self._build(*self._arrange([part for _, part in parts], steps), _numbers(counts[wanted]))
         self.loaded = {part.region: self.loaded[part.region] for _, part in parts if part.last >= stop}
-        nbytes, dropped = sum(part.region.size for _, part in parts), int(total_rows[~wanted].sum())
-        return Segment(items, [*steps.tolist(), stop], self.position, changes, nbytes, dropped)
+        dropped = int(total_rows[~wanted].sum())
+        return Segment(items, [*steps.tolist(), stop], self.position, changes, dropped=dropped)
 
     def _arrange(self, parts: list[Part], steps: np.ndarray) -> tuple[list[list[Nest]], np.ndarray]:
         """Each replica's value at each of `steps`, and its real rows."""

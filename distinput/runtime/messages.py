@@ -189,6 +189,7 @@ class Served(NamedTuple):
     parts: list[tuple[ChunkId, Part]]
     snapshots: list[tuple[int, int, str]]  # from which step, for which lane
     ending: Ending | None
+    nbytes: int  # that these steps hold in the workers, for all the buffer's replicas
 
 
 class Missing(NamedTuple):

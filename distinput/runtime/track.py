@@ -82,15 +82,16 @@ class Track:
     def serve(self, step: int, limit: float, replica: int | None) -> Served:
         """The released steps from `step`, before `limit`."""
         stop = max(step, int(min(self.released, limit, step + _MAX_SERVED_STEPS)))
+        chunks = list(self._overlapping(step, stop))
         parts = [
             (chunk.id, part)
-            for chunk in self._overlapping(step, stop)
+            for chunk in chunks
             for part in chunk.parts
             if replica in (None, part.replica) and part.first < stop and part.last >= step
         ]
         snapshots = sorted(each for each in self.shared.snapshots if step <= each[0] < stop)
         ending = self.ending if self.ending and stop >= self.ending.step and not self.ending.left else None
-        return Served(stop, self.totals(step, stop), parts, snapshots, ending)
+        return Served(stop, self.totals(step, stop), parts, snapshots, ending, sum(c.nbytes for c in chunks))
 
     def has_only_its_end_from(self, step: int) -> bool:
         """Whether the turn is complete, or has failed, with no value at `step` or after it."""

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from itertools import islice
 
 import numpy as np
 import psutil
 import pytest
-from support import Tally, actor_processes, eventually, pid_of, read_together, settled, shared_bytes
+from support import Tally, actor_processes, eventually, inside, pid_of, read_together, settled, shared_bytes
 
 import distinput as di
 
@@ -204,3 +205,18 @@ OWNER = """
 def test_a_trainer_that_outlives_the_embedded_ray_is_told_so():
     command = [sys.executable, "-c", textwrap.dedent(OWNER), textwrap.dedent(TRAINER)]
     assert "actors are gone" in subprocess.run(command, capture_output=True, text=True, timeout=90).stdout
+
+
+def test_a_replica_with_no_rows_makes_room_without_waiting_for_a_poll(ray_session):
+    def never_poll(_):
+        sys.modules["distinput.runtime.feeder"].POLL_SECONDS = 600
+
+    def read_slowly(stream):
+        return sum(time.sleep(0.005) or len(value) for value in stream)
+
+    with di.Strategy(2, 1, buffer_bytes=8 * MB, timeout=15) as strategy:
+        dist = strategy.distribute_dataset(Dataset.range(30).map(megabyte).batch(1))
+        strategy.run(read_slowly, args=(dist,))
+        settled(lambda: dist.stats()["buffer_fill"])  # The next epoch's first fetch gets all that there is.
+        inside(strategy, "buffer", 0, never_poll)
+        assert strategy.run(read_slowly, args=(dist,)).values == (30, 0)
