@@ -216,7 +216,9 @@ def test_a_replica_with_no_rows_makes_room_without_waiting_for_a_poll(ray_sessio
 
     with di.Strategy(2, 1, buffer_bytes=8 * MB, timeout=15) as strategy:
         dist = strategy.distribute_dataset(Dataset.range(30).map(megabyte).batch(1))
-        strategy.run(read_slowly, args=(dist,))
+        iterators = [iter(dist.replica(replica)) for replica in range(2)]
+        for iterator in iterators:
+            iterator.close()
         settled(lambda: dist.stats()["buffer_fill"])  # The next epoch's first fetch gets all that there is.
         inside(strategy, "buffer", 0, never_poll)
         assert strategy.run(read_slowly, args=(dist,)).values == (30, 0)
