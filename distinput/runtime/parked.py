@@ -62,18 +62,22 @@ def unparked(value: Any) -> Any:
 class ParkedPerReplica(PerReplica):
     """Its values stay parked until they are looked at, since they may then be changed."""
 
-    __slots__ = ("__weakref__", "parked")
+    __slots__ = ("__weakref__", "_is_open", "parked")
 
     def __init__(self, values: Sequence[Any], count: Any = None, masks: tuple[Any, ...] | None = None):
-        self.parked = tuple(values)
+        self.parked, self._is_open = tuple(values), False
         self.count = count
         self._masks = masks
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "values":
-            raise AttributeError(name)
-        self.values = self.parked = tuple(map(unparked, self.parked))
-        return self.values
+    @property
+    def values(self) -> tuple[Nest, ...]:
+        if not self._is_open:
+            self.values = tuple(map(unparked, self.parked))
+        return self.parked
+
+    @values.setter
+    def values(self, values: tuple[Nest, ...]) -> None:
+        self.parked, self._is_open = values, True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerReplica, (self.values, self.count, self._masks)

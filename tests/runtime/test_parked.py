@@ -61,6 +61,8 @@ def test_a_change_on_the_driver_reaches_the_replica_and_not_the_reverse(strategy
         assert strategy.run(double, args=(step,)).values == ([0, 2, 4, 6], [8, 10, 12, 14])
         step.values[0]["row"] += 100
         assert strategy.run(double, args=(step,)).values == ([200, 202, 204, 206], [8, 10, 12, 14])
+        step.values = step.values[::-1]
+        assert strategy.run(double, args=(step,)).values == ([8, 10, 12, 14], [200, 202, 204, 206])
 
 
 def test_a_step_outlasts_its_worker_and_can_be_pickled(strategy):
