@@ -34,10 +34,10 @@ class Fetcher:
         self._link, self._job = assignment.handout.link, assignment.handout.job
         self._timing = timing
         self._layout = assignment.handout.layout_of(assignment.start)
-        self._workers: dict[int, list[int]] = {}  # behind each buffer that is read from
+        self._workers: dict[int, set[int]] = {}  # behind each buffer that is read from
         for route in self._layout.routes:
             if assignment.reader is None or assignment.reader[0] in route.replicas:
-                self._workers.setdefault(route.group, []).append(route.lane % self._link.workers)
+                self._workers.setdefault(route.group, set()).add(route.lane % self._link.workers)
         self._budget = self._job.buffer_bytes * sum(map(len, self._workers.values()))
         self._assembler = Assembler(assignment, self._layout, self._stopped)
         self._incarnation = 0

@@ -1,7 +1,7 @@
 """Getting a part's values into the process that needs them."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from mmap import mmap
 from typing import Any
@@ -70,7 +70,7 @@ class Loader:
         if region.use:
             self._released[region.worker].append((region.worker, key_of(region), self._reader))
 
-    def released(self, workers: Sequence[int]) -> list[Release]:
+    def released(self, workers: Iterable[int]) -> list[Release]:
         """The slots of `workers` whose last view here has gone since this was last asked."""
         taken = []
         for queue in [self._released[worker] for worker in workers]:

@@ -12,7 +12,18 @@ from itertools import islice
 import numpy as np
 import psutil
 import pytest
-from support import Tally, actor_processes, eventually, inside, pid_of, read_together, settled, shared_bytes
+from support import (
+    Tally,
+    actor_processes,
+    eventually,
+    inside,
+    numbers,
+    pid_of,
+    read_together,
+    settled,
+    shared_bytes,
+    write_numbers,
+)
 
 import distinput as di
 
@@ -222,3 +233,13 @@ def test_a_replica_with_no_rows_makes_room_without_waiting_for_a_poll(ray_sessio
         settled(lambda: dist.stats()["buffer_fill"])  # The next epoch's first fetch gets all that there is.
         inside(strategy, "buffer", 0, never_poll)
         assert strategy.run(read_slowly, args=(dist,)).values == (30, 0)
+
+
+def test_a_worker_that_runs_several_shares_has_one_budget_to_make_room_in(strategies, tmp_path):
+    dataset = numbers(write_numbers(tmp_path, [50] * 4)).batch(4)
+    with strategies(4, 2).distribute_dataset(dataset) as dist:
+        next(iter(dist))
+        state = dist.state_dict()
+    with strategies(1, 1).distribute_dataset(dataset) as dist:
+        dist.load_state_dict(state)
+        assert iter(dist)._reading.fetcher._budget == dist._handout.job.buffer_bytes
