@@ -17,12 +17,13 @@ _WAYS = {"driver": ways.on_driver, "streams": ways.run_over_streams}
 _LENGTHS = ("known", "unknown")
 _STEPS, _ROWS_PER_REPLICA, _MAX_WORKERS = 2048, 32, 8
 _SAMPLE_SECONDS = 1.0
-_FLAT = 1.25  # the most that a figure may grow, and still count as flat
+_FLAT = 1.25  # the most that the driver's CPU time may grow, and still count as flat
 _METHOD = f"""\
 Each replica gets {_ROWS_PER_REPLICA} integers a step. A filter makes the length unknown, so that workers \
 must agree on each step by all-reduce. Driver CPU covers all the threads of its process. Messages are \
 actor calls, counted where they are sent, in every process; transfers by the object store are not among \
-them. Growth is for each replica and step, over the first row: the target is at most {_FLAT}x."""
+them. Growth is for each replica and step, over the first row: the target is at most {_FLAT}x for CPU and \
+1x for messages."""
 
 
 def measure(settings: Settings) -> Iterator[tuple[str, Any]]:
@@ -75,8 +76,8 @@ def render(results: Results) -> str:
             methods = ", ".join(
                 f"`{name}` {count / calls.total():.0%}" for name, count in calls.most_common()
             )
-            cpu_cells = markdown.duration(cpu), _growth(cpu / first[0])
-            message_cells = markdown.number(calls.total()), _growth(messages / first[1])
+            cpu_cells = markdown.duration(cpu), _growth(cpu / first[0], _FLAT)
+            message_cells = markdown.number(calls.total()), _growth(messages / first[1], 1)
             rows.append([replicas, workers, *cpu_cells, *message_cells, methods])
         parts += [
             f"Through the {way}, with the length {length}:",
@@ -97,5 +98,5 @@ def _all_calls() -> Counter[str]:
     return sum(probes.everywhere(probes.calls_sent), Counter())
 
 
-def _growth(ratio: float) -> str:
-    return f"{markdown.times(ratio)}, {markdown.verdict(ratio <= _FLAT)}"
+def _growth(ratio: float, limit: float) -> str:
+    return f"{markdown.times(ratio)}, {markdown.verdict(ratio <= limit)}"
