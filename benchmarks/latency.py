@@ -23,6 +23,7 @@ _SAMPLE_SECONDS = 1.0
 _STATS_CALLS = 100
 _SETTLE_SECONDS = 3.0
 _RESTARTS = 1000
+_TURNS = 10
 _BRIEFEST = "steps"  # the one workload whose steps are so short that a Python call shows
 
 
@@ -156,13 +157,15 @@ def checkpoint_cost(workload: Workload) -> dict[str, float]:
     """The calls are timed, since whole epochs differ by more than they cost."""
     with _distributed(workload.dataset()) as dist:
         epochs, _ = fill_sample(on_driver(None, dist), _SAMPLE_SECONDS)
-        plain, calls, spent = seconds_of(on_driver(None, dist), epochs), 0, 0.0
-        for _ in range(epochs):
-            for _ in dist:
-                start, ready = perf_counter(), perf_counter()
-                dist.state_dict()
-                spent += perf_counter() - ready - (ready - start)  # less the cost of reading the clock
-                calls += 1
+        plain, calls, spent = 0.0, 0, 0.0
+        for _ in range(min(epochs, _TURNS)):  # by turns, since the machine's speed drifts
+            plain += seconds_of(on_driver(None, dist), run := -(-epochs // _TURNS))
+            for _ in range(run):
+                for _ in dist:
+                    start, ready = perf_counter(), perf_counter()
+                    dist.state_dict()
+                    spent += perf_counter() - ready - (ready - start)  # less the cost of reading the clock
+                    calls += 1
         return {"state_dict": spent / plain, "state_dict, one call": spent / calls}
 
 
