@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from distinput.runtime.replica import get_replica_context
     from distinput.runtime.strategy import Strategy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # These need Ray, which is imported when the first of them is used.
 _RUNTIME = {

@@ -1,8 +1,10 @@
 """What the tests of the runtime share."""
 
+import json
 import os
 import pickle
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -50,6 +52,27 @@ def read_together(streams, read=list):
     """`read` of a pickled copy of each stream, all at once, as trainers would."""
     with ThreadPoolExecutor(len(streams)) as pool:
         return list(pool.map(read, [pickle.loads(pickle.dumps(stream)) for stream in streams]))
+
+
+def leads_of_interrupting_saves(iterator):
+    """Saves wherever a signal handler could, inside each `next()`. By how many steps were those ahead?
+
+    1 is right only for the last moments of a call, when the value is on its way out.
+    """
+    leads, yielded = set(), 0
+
+    def save(*_):
+        saved = json.loads(iterator.state_dict()["state"])
+        if saved["epoch"] == 0:
+            leads.add(saved["step"] - yielded)
+
+    sys.setprofile(save)
+    try:
+        for _ in iterator:
+            yielded += 1
+    finally:
+        sys.setprofile(None)
+    return leads
 
 
 def inside(strategy, role, number, fn):

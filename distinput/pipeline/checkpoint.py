@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -10,7 +11,11 @@ from distinput.errors import CheckpointError
 from distinput.pipeline.feed import Mark
 from distinput.pipeline.node import Node
 
-VERSION = 1
+VERSION = 2
+
+# How the text goes on after the step's thousands: for the steps below 1000, and for the others.
+_ENDINGS = [[f'{low:0{width}},"low":{low}}}' for low in range(1000)] for width in (1, 3)]
+_NO_ITEMS: Any = iter([])
 
 
 class Position(NamedTuple):
@@ -41,34 +46,64 @@ def identify(plan: Node) -> str:
     return _dumps([identity for node in plan.walk() if (identity := node.identity()) is not None])
 
 
-class Writer:
-    """Writes the checkpoints of the steps that share snapshots, each in under a microsecond."""
+class Draft:
+    """The checkpoint at `position`, and those of the next steps, up to where they differ.
 
-    def __init__(self, pipeline: str, position: Position):
+    At `position`, the list iterator `items` has `left` values left, and each is one step more. The draft
+    holds for as long as more than `least` are left, so it ends with its items at the latest.
+    """
+
+    __slots__ = ("endings", "head", "items", "last_low", "least", "left")
+
+    def __init__(
+        self, pipeline: str, position: Position, items: Any = _NO_ITEMS, left: int = 0, least: int = 0
+    ):
+        epoch, seeds, step, snapshots, layout = position
         body = (
-            f'{{"epoch":{position.epoch},"seeds":{_dumps(position.seeds)},"pipeline":{pipeline},'
-            f'"layout":{position.layout or "null"},"lanes":[{",".join(position.snapshots)}],'
+            f'{{"epoch":{epoch},"seeds":[{",".join(map(str, seeds))}],"pipeline":{pipeline},'
+            f'"layout":{layout or "null"},"lanes":[{",".join(snapshots)}],'
         )
-        self._head, self._checksum = f'{body}"step":', zlib.crc32(body.encode())
+        thousands = step // 1000
+        self.head = f'{body}"check":{zlib.crc32(body.encode()) + thousands},"step":{thousands or ""}'
+        self.endings = _ENDINGS[thousands > 0]
+        self.items, self.left, self.last_low = items, left, step % 1000 + left
+        self.least = max(least, self.last_low - 1000)
 
-    def write(self, step: int) -> dict[str, Any]:
+
+NO_DRAFT = Draft("[]", Position(0, ()))
+
+
+class Saveable(ABC):
+    """Has a `state_dict()` that is cheap enough for every step: one call, which formats no number."""
+
+    _draft: Draft
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint as of the last value yielded: small JSON-able data that holds for all replicas."""
+        draft = self._draft
+        left = draft.items.__length_hint__()
+        if left <= draft.least:
+            draft = self._draft = self._new_draft()
+            left = draft.left
         # One string, because torch.distributed.checkpoint loads only keys that it has been shown.
-        return {"version": VERSION, "state": f'{self._head}{step},"check":{self._checksum + step}}}'}
+        return {"version": VERSION, "state": draft.head + draft.endings[draft.last_low - left]}
+
+    @abstractmethod
+    def _new_draft(self) -> Draft: ...
 
 
 def read(state: Any, pipeline: str) -> Position:
     if not isinstance(state, Mapping) or "version" not in state:
         raise CheckpointError("This is not a distinput checkpoint: it is not a dict with a 'version'.")
-    if type(state["version"]) is not int or state["version"] != VERSION:
+    version = state["version"]
+    if type(version) is not int or not 1 <= version <= VERSION:
         raise CheckpointError(
-            f"The checkpoint has format version {state['version']!r}, "
-            f"and this distinput reads version {VERSION}."
+            f"The checkpoint has format version {version!r}, "
+            f"and this distinput reads versions 1 to {VERSION}."
         )
     try:
-        text = state["state"]
-        saved = json.loads(text)
-        step = saved["step"]
-        intact = step >= 0 and zlib.crc32(text[: text.rindex('"step":')].encode()) + step == saved["check"]
+        saved = json.loads(state["state"])
+        intact = _is_intact(version, state["state"], saved)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"The checkpoint is damaged: {type(error).__name__}: {error}") from error
     if not intact:
@@ -77,7 +112,19 @@ def read(state: Any, pipeline: str) -> Position:
         if then != now:
             raise CheckpointError(f"The checkpoint does not fit this dataset: {_difference(then, now)}.")
     layout = _dumps(saved["layout"]) if saved["layout"] else None
-    return Position(saved["epoch"], tuple(saved["seeds"]), step, tuple(map(_dumps, saved["lanes"])), layout)
+    snapshots = tuple(map(_dumps, saved["lanes"]))
+    return Position(saved["epoch"], tuple(saved["seeds"]), saved["step"], snapshots, layout)
+
+
+def _is_intact(version: int, text: str, saved: dict[str, Any]) -> bool:
+    """The versions differ only in how the text ends."""
+    step = saved["step"]
+    checksum = zlib.crc32(text[: text.rindex('"step":' if version == 1 else '"check":')].encode())
+    if type(step) is not int or step < 0:
+        return False
+    if version == 1:
+        return saved["check"] - checksum == step
+    return (saved["check"] - checksum, saved["low"]) == divmod(step, 1000)
 
 
 def _difference(then: Any, now: Any) -> str:

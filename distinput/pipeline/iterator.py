@@ -8,7 +8,7 @@ from typing import Any
 from distinput.errors import CheckpointError, OutOfRangeError
 from distinput.nest import Nest
 from distinput.pipeline import checkpoint
-from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.checkpoint import NO_DRAFT, Draft, Position, Saveable
 from distinput.pipeline.feed import Mark, Pace, forced, moved
 from distinput.pipeline.meter import Meter
 from distinput.pipeline.node import Context, Node, drawn_seeds, with_seeds
@@ -38,13 +38,12 @@ class GetNext:
             return None
 
 
-class DatasetIterator(GetNext):
+class DatasetIterator(GetNext, Saveable):
     """One epoch of a dataset."""
 
     def __init__(self, plan: Node, epoch: int, on_load: Callable[[Node, int], None]):
         self._on_load = on_load
         self._meter = Meter()
-        self._writer: checkpoint.Writer | None = None
         self._start(plan, epoch, [None, 0], 0)
 
     def __iter__(self) -> "DatasetIterator":
@@ -59,17 +58,6 @@ class DatasetIterator(GetNext):
     def skipped(self) -> int:
         """How many elements `ignore_errors` has dropped."""
         return self._meter.skipped
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last element yielded, as JSON-able data."""
-        if self._writer is None:
-            position = Position(self._epoch, tuple(drawn_seeds(self._plan)))
-            if self._ended:
-                position = position.next_epoch()
-            elif self._mark[0] is not None:
-                position = position._replace(snapshots=(checkpoint.snapshot(self._mark, self._stop),))
-            self._writer = checkpoint.Writer(self._pipeline, position)
-        return self._writer.write(0 if self._ended else self._stop - length_hint(self._items))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The dataset's later epochs follow on from it."""
@@ -87,6 +75,15 @@ class DatasetIterator(GetNext):
     def _pipeline(self) -> str:
         return checkpoint.identify(self._plan)
 
+    def _new_draft(self) -> Draft:
+        items, stop, left = self._items, self._stop, length_hint(self._items)
+        position = Position(self._epoch, tuple(drawn_seeds(self._plan)), stop - left)
+        if self._ended:
+            return Draft(self._pipeline, position.next_epoch())
+        if self._mark[0] is not None:
+            position = position._replace(snapshots=(checkpoint.snapshot(self._mark, stop),))
+        return Draft(self._pipeline, position, items, left)
+
     def _start(self, plan: Node, epoch: int, mark: Mark, step: int) -> None:
         self._plan, self._epoch = plan, epoch
         self._mark, self._stop = mark, step  # both as of the end of `_items`
@@ -94,7 +91,7 @@ class DatasetIterator(GetNext):
         self._runs: Iterator[tuple[Mark, Any]] | None = None
         self._failures = 0  # raised since the last element: a checkpoint does not count them as consumed
         self._ended = False
-        self._writer = None
+        self._draft = NO_DRAFT
 
     def _refill(self) -> Nest:
         if self._ended:
@@ -106,12 +103,12 @@ class DatasetIterator(GetNext):
         if type(run) is Failure:
             self._failures += 1
             raise run.error()
-        self._writer = None
         if mark is None or run is None:
             self._ended = True
             raise StopIteration
-        self._mark, self._stop = moved(mark, len(run)), self._stop + self._failures + len(run)
-        self._items, self._failures = iter(run), 0
+        stop, self._failures = self._stop + self._failures + len(run), 0
+        # At one stroke, since a signal handler may take a checkpoint at any call.
+        self._mark, self._stop, self._items = moved(mark, len(run)), stop, iter(run)
         return next(self._items)
 
     def _open(self) -> Iterator[tuple[Mark, Any]]:

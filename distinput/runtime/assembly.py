@@ -49,12 +49,20 @@ class Segment(NamedTuple):
     dropped: int = 0  # rows
     ending: Ending | None = None
 
-    def position(self, step: int) -> Position:
-        snapshots = list(self.base.snapshots)
+    def place(self, left: int) -> tuple[Position, int]:
+        """The position with `left` items left, and down to how many it changes by one step an item only."""
+        epoch, seeds, _, older, layout = self.base
+        steps, snapshots = self.steps, list(older)
+        step, least = steps[~left], 0
+        end = step + left
         for since, lane, snapshot in self.changes:
             if since <= step:
                 snapshots[lane] = snapshot
-        return self.base._replace(step=step, snapshots=tuple(snapshots))
+            elif end - since > least:
+                least = end - since
+        if left and steps[-2] != end - 1:  # Some steps have no item.
+            least = left
+        return Position(epoch, seeds, step, tuple(snapshots), layout), least
 
 
 class Lost(Exception):
@@ -95,7 +103,7 @@ class Assembler:
             own = [(chunk, part) for chunk, part in parts if part.first < stop and part.last >= begin]
             changes = [change for change in served.snapshots if begin <= change[0] < stop]
             segment = self._segment(own, served.totals[:, begin - start : stop - start], changes)
-            self.position = segment.position(stop)
+            self.position, _ = segment.place(0)
             ending = served.ending if stop == served.stop else None
             yield segment._replace(nbytes=int(step_bytes * (stop - begin)), ending=ending)
 

@@ -11,8 +11,7 @@ import numpy as np
 from distinput import nest
 from distinput.errors import DistinputError, check_index, check_int
 from distinput.nest import Nest
-from distinput.pipeline import checkpoint
-from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.checkpoint import NO_DRAFT, Draft, Position, Saveable
 from distinput.pipeline.dataset import cardinality_of
 from distinput.pipeline.iterator import GetNext
 from distinput.runtime import stats
@@ -37,13 +36,14 @@ class Owner(NamedTuple):
     replicas: "Replicas"
 
 
-class DistributedIterator(GetNext):
+class DistributedIterator(GetNext, Saveable):
     """One epoch. Dropping or closing it leaves the epoch where it is."""
 
     def __init__(self, source: "Readable", build: Build):
         self._source = source
         self._build = build
         self._finalizer: Callable[[], Any] = bool
+        self._draft = NO_DRAFT
         self.initialize()
 
     def __iter__(self) -> "DistributedIterator":
@@ -60,10 +60,6 @@ class DistributedIterator(GetNext):
         self._finalizer()
         self._finalizer = weakref.finalize(self, self._reading.close)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The checkpoint of all replicas, as of the last value yielded."""
-        return self._reading.state_dict()
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`."""
         self._source.load_state_dict(state)
@@ -72,8 +68,11 @@ class DistributedIterator(GetNext):
     def close(self) -> None:
         self._finalizer()
 
+    def _new_draft(self) -> Draft:
+        return self._reading.draft()
 
-class Readable:
+
+class Readable(Saveable):
     """What a distributed dataset and a replica's stream have in common."""
 
     def __init__(self, handout: Handout, reader: Reader | None, lease: Lease | None = None):
@@ -86,6 +85,7 @@ class Readable:
         self._loaded: Position | None = None  # set since `_latest` began
         self._token: str | None = None
         self._closed = False
+        self._draft = NO_DRAFT
 
     def __getstate__(self) -> dict[str, Any]:
         if self._lease:
@@ -117,14 +117,6 @@ class Readable:
         """The steps in a whole epoch, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
         return cardinality_of(self._handout.steps)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The checkpoint of all replicas, as of the last value yielded: small JSON-able data."""
-        latest = self._latest
-        if latest and not latest.exit:
-            return latest.state_dict()
-        position = self._consumed()
-        return checkpoint.Writer(self._handout.pipeline, position).write(position.step)
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next `iter()` go on from `state`, which may come from another topology."""
         self._set_start(self._handout.read_checkpoint(state))
@@ -132,6 +124,12 @@ class Readable:
     def explain(self) -> str:
         """The pipeline, where it is sharded, and why."""
         return self._handout.explanation
+
+    def _new_draft(self) -> Draft:
+        latest = self._latest
+        if latest and not latest.exit:
+            return latest.draft()
+        return Draft(self._handout.pipeline, self._consumed())
 
     def _consumed(self) -> Position:
         known = self._loaded or (self._latest and self._latest.position())

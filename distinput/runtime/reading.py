@@ -2,17 +2,15 @@
 
 import copy
 import logging
-import sys
 import threading
 import weakref
-from collections.abc import Callable
+from operator import length_hint
 from queue import Empty
 from time import perf_counter
 from typing import Any
 
 from distinput.errors import DistinputError, StallError
-from distinput.pipeline import checkpoint
-from distinput.pipeline.checkpoint import Position
+from distinput.pipeline.checkpoint import Draft, Position
 from distinput.runtime import diagnosis
 from distinput.runtime.assembly import Assignment, Segment
 from distinput.runtime.fetcher import Fetcher
@@ -28,11 +26,7 @@ all_reduce_seconds = [0.0]  # that this process has waited for other replicas
 
 class Reading:
     items: Any  # an iterator over the rest of the segment
-    _left: Callable[[], int]  # how many that is
-    _step_with: list[int]  # the position, with so many left
     _segment: Segment
-    _writer: checkpoint.Writer
-    _writer_until: int  # the first step that needs a new one
 
     def __init__(self, assignment: Assignment):
         self.handout, self.turn, start = assignment.handout, assignment.turn, assignment.start
@@ -55,19 +49,12 @@ class Reading:
 
     def position(self) -> Position:
         """As of the last value yielded."""
-        if self.exit:
-            return self.exit.position or self._start.next_epoch()
-        return self._segment.position(self._step_with[self._left()])
+        return self._place(self._segment, length_hint(self.items))[0]
 
-    def state_dict(self) -> dict[str, Any]:
-        step = self._step_with[self._left()]
-        if step >= self._writer_until:
-            position, changes = self.position(), self._segment.changes
-            step, self._writer = position.step, checkpoint.Writer(self.handout.pipeline, position)
-            self._writer_until = (
-                -1 if self.exit else next((c[0] for c in changes if c[0] > step), sys.maxsize)
-            )
-        return self._writer.write(step)
+    def draft(self) -> Draft:
+        segment, items = self._segment, self.items
+        position, least = self._place(segment, left := items.__length_hint__())
+        return Draft(self.handout.pipeline, position, items, left, least)
 
     def advance(self) -> Any:
         """The next value, when `items` has run out."""
@@ -98,7 +85,7 @@ class Reading:
         with self._lock:
             seconds = (self._ended or perf_counter()) - self._began
             total = Timing(
-                self._steps - self._left(),
+                self._steps - length_hint(self.items),
                 seconds,
                 self._waited,
                 all_reduce_seconds[0] - self._synced,
@@ -107,10 +94,13 @@ class Reading:
         return delta
 
     def _hold(self, segment: Segment) -> None:
-        self._segment, self._writer_until = segment, -1
-        self._step_with = segment.steps[::-1]
-        self.items = iter(segment.items)
-        self._left = self.items.__length_hint__
+        # At one stroke, since a signal handler or another thread may take a checkpoint at any call.
+        self._segment, self.items = segment, iter(segment.items)
+
+    def _place(self, segment: Segment, left: int) -> tuple[Position, int]:
+        if self.exit:  # Looked at after `left` was, since leaving empties the segment.
+            return self.exit.position or self._start.next_epoch(), left
+        return segment.place(left)
 
     def _next_segment(self, start: float) -> bool:
         fetcher, timeout = self.fetcher, self.handout.link.timeout
@@ -147,8 +137,8 @@ class Reading:
             if self.exit:
                 return
             self.exit = exit = Exit(self.turn, self._start, None if finished else self.position())
-            self._steps -= self._left()
-            self._hold(self._segment._replace(items=[]))
+            self._steps -= length_hint(self.items)
+            self._segment.items.clear()  # in place, which ends the drafts too
             self._ended = perf_counter()
         link, job, segments = self.handout.link, self.handout.job.id, self.fetcher.segments
 

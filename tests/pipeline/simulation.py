@@ -57,7 +57,7 @@ class Simulation:
                 saved = lanes[:1] if layout.method.one_sequence else lanes
                 snapshots = tuple(lane.snapshot_at(step) for lane in saved)
                 position = start._replace(step=step, snapshots=snapshots, layout=layout.to_json())
-                state = json.loads(json.dumps(checkpoint.Writer(self.pipeline, position).write(step)))
+                state = json.loads(json.dumps(At(self.pipeline, position).state_dict()))
                 later = step + layout.routes[0].total * (len(lanes) - 1)
                 yield Step(values, rows, state, all(max(lane.values, default=-1) >= later for lane in lanes))
 
@@ -74,6 +74,16 @@ class Simulation:
         if then == self.layout or not position.layout or then.moved is not None:
             return position
         return position._replace(step=0, layout=Layout(then.method, then.groups, position.step).to_json())
+
+
+class At(checkpoint.Saveable):
+    """Whatever stands at one position."""
+
+    def __init__(self, pipeline, position):
+        self._draft = checkpoint.Draft(pipeline, position)
+
+    def _new_draft(self):
+        return self._draft
 
 
 class _Lane:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from pipelines import jitter, read_numbers, write_files
 from simulation import Simulation
+from support import leads_of_interrupting_saves
 
 import distinput as di
 
@@ -31,7 +32,7 @@ def sample_pipeline(folder):
     return mixed.random_map(jitter).repeat(2).batch(4)
 
 
-# Users hold checkpoints like this one: never regenerate it.
+# Users hold checkpoints like these: never regenerate them.
 VERSION_1 = {
     "version": 1,
     "state": (
@@ -43,6 +44,17 @@ VERSION_1 = {
         'check":1312688266}'
     ),
 }
+VERSION_2 = {
+    "version": 2,
+    "state": (
+        '{"epoch":1,"seeds":[3326605366410912,2193666087094828,2875370680245132],"pipeline":[{"source":"f'
+        'rom_text","count":3,"digest":"36939099ed4e9955","files":[["000.txt",10],["001.txt",0],["002.txt"'
+        ',20]],"settings":{"encoding":"utf-8"}},"map(int)","shuffle(4)","range(100, 106)","shuffle(None, '
+        'seed=3)","sample_from_datasets(weights=[2.0, 1.0])","random_map(jitter)","repeat(2)","batch(4)"]'
+        ',"layout":null,"lanes":[[[[[0,[6,[[[[[1,[0,0]],4],4],0],[[[null,0],0],2]]]],2],0],2]],"check":13'
+        '12688263,"step":3,"low":3}'
+    ),
+}
 REST = [
     [34, 16019, 16027, 10],
     [26, 832, 1, 16],
@@ -52,8 +64,52 @@ REST = [
 ]
 
 
-def test_a_version_1_checkpoint_still_opens(tmp_path):
-    assert [batch.tolist() for batch in rest(sample_pipeline(tmp_path), VERSION_1)] == REST
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_a_stored_checkpoint_opens_and_is_saved_in_the_present_format(tmp_path, stored):
+    iterator = iter(sample_pipeline(tmp_path))
+    iterator.load_state_dict(stored)
+    assert iterator.state_dict() == VERSION_2
+    assert [batch.tolist() for batch in iterator] == REST
+
+
+def test_version_1_opens_from_a_distributed_checkpoint(tmp_path):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    iterator = iter(sample_pipeline(tmp_path / "data"))
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({"input": VERSION_1}, checkpoint_id=tmp_path / "saved")
+        dcp.load({"input": iterator}, checkpoint_id=tmp_path / "saved")
+    assert [batch.tolist() for batch in iterator] == REST
+
+
+def test_each_step_is_saved_as_itself_across_thousands():
+    dataset = D.range(1, 12_001)
+    iterator = iter(dataset)
+    states = [iterator.state_dict(), *(iterator.state_dict() for _ in iterator)]
+    assert [json.loads(state["state"])["step"] for state in states] == list(range(12_001))
+    for step in (0, 9, 10, 999, 1000, 1001, 1099, 9999, 10_000, 11_999, 12_000):
+        assert rest(dataset, states[step]) == list(range(step + 1, 12_001))
+
+
+def test_a_signal_handler_may_save_at_any_moment():
+    iterator = iter(D.range(3000).batch(2))
+    assert leads_of_interrupting_saves(iterator) == {0, 1}
+
+
+@pytest.mark.parametrize("step", [7, 1234])
+def test_any_changed_digit_is_noticed(step):
+    state = saved(D.range(2000), step)
+    text = state["state"]
+    changes = [
+        text[:at] + digit + text[at + 1 :]
+        for at, was in enumerate(text)
+        if was.isdigit()
+        for digit in ["", *"0123456789", was + "0"]
+        if digit != was
+    ]
+    assert changes
+    for changed in [state | {"version": 1}, *(state | {"state": each} for each in changes)]:
+        with pytest.raises(di.CheckpointError, match="damaged"):
+            rest(D.range(2000), changed)
 
 
 def edited(old, new):
@@ -67,7 +123,9 @@ def edited(old, new):
         (None, "not a distinput checkpoint"),
         (json.dumps(VERSION_1), "not a distinput checkpoint"),
         ({"model": {}}, "not a distinput checkpoint"),
-        (VERSION_1 | {"version": 2}, "version 2, and this distinput reads version 1"),
+        (VERSION_2 | {"version": 3}, "version 3, and this distinput reads versions 1 to 2"),
+        (VERSION_2 | {"version": 0}, "version 0"),
+        (VERSION_1 | {"version": 2}, "damaged"),
         ({"version": 1}, "damaged"),
         (VERSION_1 | {"state": 7}, "damaged"),
         (VERSION_1 | {"state": "[]"}, "damaged"),

@@ -143,7 +143,7 @@ def test_used_up_restarts_say_what_was_being_read(ray_session, tmp_path, max_res
         dist = strategy.distribute_dataset(dataset)
         with pytest.raises(di.WorkerError, match=r"worker 1 died.*part-05\.txt"):
             list(dist)
-        assert dist.state_dict()["version"] == 1
+        assert dist.state_dict()["version"] == 2
 
 
 def test_a_dead_replica_is_a_worker_error(ray_session):

@@ -3,9 +3,10 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from support import Tally, frozen, numbers, read_together, rows, write_numbers
+from support import Tally, frozen, leads_of_interrupting_saves, numbers, read_together, rows, write_numbers
 
 import distinput as di
+from distinput.pipeline import checkpoint
 
 Dataset = di.Dataset
 Policy = di.AutoShardPolicy
@@ -71,6 +72,57 @@ def test_a_state_outlives_an_error_and_the_dataset(strategies):
     assert dist.state_dict() == state
 
 
+def test_a_signal_handler_may_save_at_any_moment(strategies):
+    with strategies(4, 2).distribute_dataset(Dataset.range(40_000).map(abs).batch(8)) as dist:
+        assert leads_of_interrupting_saves(iter(dist)) == {0, 1}
+
+
+@pytest.mark.parametrize("topology", [(4, 2), (3, 3)], ids=["same", "other"])
+def test_saving_at_every_step_gives_what_saving_once_does(strategies, tmp_path, topology):
+    # On another topology the shares take turns, so the turns of one that has run dry are skipped.
+    dataset = numbers(write_numbers(tmp_path, [3000] * 6))
+    dataset = dataset.filter(lambda x: x // 3000 % 2 or x % 5 == 0).shuffle(64).batch(6)
+    with strategies(4, 2).distribute_dataset(dataset) as dist:
+        next(iter(dist))
+        start = dist.state_dict()
+    with strategies(*topology).distribute_dataset(dataset) as dist:
+        dist.load_state_dict(start)
+        iterator, seen, states = iter(dist), [], []
+        for step in iterator:
+            seen.append(frozen(step))
+            states.append(dist.state_dict())
+            iterator._draft = checkpoint.NO_DRAFT
+            assert iterator.state_dict() == states[-1]
+        assert len(seen) > 1001
+        for number in (0, 998, 999, 1000, len(seen) - 1):
+            dist.load_state_dict(states[number])
+            assert list(map(frozen, dist)) == seen[number + 1 :]
+
+
+def test_a_state_follows_whatever_ends_a_loop_midway(strategies):
+    with strategies(4, 2).distribute_dataset(Dataset.range(80_000).batch(8)) as dist:
+        start = dist.state_dict()
+
+        def midway():
+            dist.load_state_dict(start)
+            iterator = iter(dist)
+            return iterator, [(dist.state_dict(), iterator.state_dict()) for _ in islice(iterator, 700)][-1]
+
+        def place(saver):
+            saved = json.loads(saver.state_dict()["state"])
+            return saved["epoch"], saved["step"]
+
+        iterator, states = midway()
+        iterator.close()
+        assert (dist.state_dict(), iterator.state_dict()) == states
+        iterator, _ = midway()
+        dist.set_epoch(4)
+        assert (place(dist), place(iterator)) == ((4, 0), (0, 700))
+        iterator, _ = midway()
+        iterator.initialize()
+        assert place(dist) == place(iterator) == (1, 0)
+
+
 def test_one_process_and_distributed_states_are_exchangeable(strategies, dataset):
     iterator = iter(dataset)
     before = next(iterator).tolist()
@@ -124,7 +176,7 @@ def test_a_foreign_checkpoint_is_refused_at_once(strategies, dataset, tmp_path):
         next(iter(dist))
         state = dist.state_dict()
         for bad, cause in [
-            (state | {"version": 2}, "version 2"),
+            (state | {"version": 3}, "version 3"),
             (state | {"state": state["state"][:-9]}, "damaged"),
         ]:
             with pytest.raises(di.CheckpointError, match=cause):
