@@ -20,10 +20,9 @@ from distinput.runtime.crew import Crew, Lease
 from distinput.runtime.handout import Handout
 from distinput.runtime.link import answers
 from distinput.runtime.messages import POLL_SECONDS, Reader
-from distinput.runtime.parked import ParkedPerReplica
 from distinput.runtime.parts import Loader
 from distinput.runtime.reading import Reading, end_readings, readings_of
-from distinput.values import PerReplica, ReplicaStep
+from distinput.values import ReplicaStep
 
 if TYPE_CHECKING:
     from distinput.runtime.replicas import Replicas
@@ -216,16 +215,11 @@ class DistributedDataset(Readable):
         self._run_seconds = owner.replicas.seconds if owner else []  # before this dataset
 
     def __iter__(self) -> DistributedIterator:
-        loader, far_type = self._loader, None
-        self._load = loader.park
+        self._load = self._loader.park
         if self._owner and self._owner.replicas.are_far:
-            self._load = partial(self._owner.replicas.park, self._handout.job.id, loader)
-            far_type = self._owner.replicas.far_value
-
-        def step_type() -> Callable[..., PerReplica]:
-            return far_type or (ParkedPerReplica if loader.has_parked else PerReplica)
-
-        return DistributedIterator(self, partial(_steps, step_type, self._handout.pad_to))
+            self._load = partial(self._owner.replicas.park, self._handout.job.id, self._loader)
+            self._loader.step_type = self._owner.replicas.far_value
+        return DistributedIterator(self, partial(_steps, self._loader, self._handout.pad_to))
 
     def replica(self, replica_id: int, reader: int = 0) -> ReplicaStream:
         """The stream of one replica. With `readers=n`, each of its n readers gets the same bytes."""
@@ -271,16 +265,12 @@ def _replica_steps(
 
 
 def _steps(
-    step_type: Callable[[], Callable[..., PerReplica]],
-    pad_to: int | None,
-    values: list[list[Nest]],
-    rows: np.ndarray,
-    counts: list[Any],
+    loader: Loader, pad_to: int | None, values: list[list[Nest]], rows: np.ndarray, counts: list[Any]
 ) -> list[Any]:
     if pad_to:
         masks = zip(*(_masks(each, pad_to) for each in rows), strict=True)
-        return list(map(step_type(), zip(*values, strict=True), counts, masks))
-    return list(map(step_type(), zip(*values, strict=True), counts))
+        return list(map(loader.step_type, zip(*values, strict=True), counts, masks))
+    return list(map(loader.step_type, zip(*values, strict=True), counts))
 
 
 def _masks(rows: np.ndarray, pad_to: int | None) -> list[np.ndarray]:

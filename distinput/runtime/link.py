@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import connection
 from time import monotonic, sleep
@@ -106,7 +105,8 @@ class Link:
             if cancelled():
                 raise Cancelled
             if stalled and monotonic() > deadline:
-                late = [position, *(n for n in range(position + 1, len(refs)) if _is_out(refs[n]))]
+                later = range(position + 1, len(refs))
+                late = [position, *(n for n in later if isinstance(_outcome(refs[n], 0.0), TimeoutError))]
                 raise StallError(f"Waited {self.timeout:g} s for {stalled(late)}.")
         return results
 
@@ -150,12 +150,8 @@ def allow_blocking_calls() -> None:
 def answers(refs: Sequence[Any], timeout: float) -> list[Any]:
     """What each call returned, or `None` for one that failed or is still out after `timeout`."""
     deadline = monotonic() + timeout
-
-    def answer(ref: Any) -> Any:
-        with suppress(TimeoutError, RayError, DistinputError):
-            return result_of(ref, max(0.0, deadline - monotonic()))
-
-    return list(map(answer, refs))
+    outcomes = (_outcome(ref, max(0.0, deadline - monotonic())) for ref in refs)
+    return [None if isinstance(outcome, Exception) else outcome for outcome in outcomes]
 
 
 def finished(refs: Sequence[Any]) -> list[Any]:
@@ -178,9 +174,9 @@ def result_of(ref: Any, timeout: float | None = None, large: bool = False) -> An
     return raised(ray.get(ref, timeout=timeout))
 
 
-def _is_out(ref: Any) -> bool:
+def _outcome(ref: Any, timeout: float) -> Any:
+    """The call's result, or the error that stands in its way."""
     try:
-        result_of(ref, 0.0)
+        return result_of(ref, timeout)
     except (TimeoutError, RayError, DistinputError) as error:
-        return isinstance(error, TimeoutError)
-    return False
+        return error.with_traceback(None)

@@ -12,8 +12,9 @@ from distinput.nest import Nest
 from distinput.runtime.link import Link
 from distinput.runtime.messages import Part, Region, Release
 from distinput.runtime.packing import unpack
-from distinput.runtime.parked import Mapped, Parked
+from distinput.runtime.parked import Mapped, Parked, ParkedPerReplica
 from distinput.runtime.slots import key_of, open_region
+from distinput.values import PerReplica
 
 _LARGE_BYTES = 1 << 18  # A smaller value is quicker to send than to map again.
 
@@ -32,7 +33,7 @@ class Loader:
         self._job = job
         self._reader = reader
         self._released = _released_in(job)
-        self.has_parked = False
+        self.step_type: Callable[..., PerReplica] = PerReplica  # quicker, until values are parked
 
     def load(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
         """Each part's values, or `None` if it went with its worker."""
@@ -44,7 +45,7 @@ class Loader:
         for part, memory in zip(parts, self._open(parts, cancelled), strict=True):
             values = None if memory is None else unpack(memory)
             if values and isinstance(memory, mmap) and len(memory) > _LARGE_BYTES * len(values):
-                mapped, self.has_parked = Mapped(part.region, memory, values), True
+                mapped, self.step_type = Mapped(part.region, memory, values), ParkedPerReplica
                 values = [Parked(mapped, position) for position in range(len(values))]
             loaded.append(values)
         return loaded

@@ -98,14 +98,14 @@ class Replica:
 
     async def run(
         self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool
-    ) -> Outcome | None:
-        """A driver on this node may have called over a socket. It gets `None` if it has to ask for `kept`."""
+    ) -> Outcome | bytes | None:
+        """A driver on this node may have called over a socket. It gets a pickle, or else asks for `kept`."""
         outcome = await asyncio.wrap_future(self._thread.submit(self._run, number, fn, args, kwargs, far))
-        if far or small_pickle(outcome):
+        if far:
             return outcome
-        if number != self._given_up:
+        if not (pickled := small_pickle(outcome)) and number != self._given_up:
             self._kept[number] = outcome
-        return None
+        return pickled
 
     async def kept(self, number: int) -> Outcome:
         return self._kept.pop(number)

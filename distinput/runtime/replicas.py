@@ -1,6 +1,7 @@
 """The driver's side of the replica actors."""
 
 import itertools
+import pickle
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -157,7 +158,7 @@ class Replicas:
         kept = self._link.actor("replica", number).kept
         try:
             try:
-                value, seconds = result_of(ref) or ray.get(kept.remote(run))
+                outcome = result_of(ref) or ray.get(kept.remote(run))
             except ConnectionLost:
                 with suppress(TimeoutError):  # Ray's error says why, but a forked child can hold it up.
                     ray.get(kept.remote(run), timeout=_CAUSE_SECONDS)
@@ -165,6 +166,7 @@ class Replicas:
         except RayActorError as error:
             self._link.check()
             raise WorkerError(f"replica {number} died, and its state with it.\n\n{error}") from None
+        value, seconds = pickle.loads(outcome) if type(outcome) is bytes else outcome
         if type(value) is Failed:
             raise value.error
         return value, seconds
