@@ -43,6 +43,7 @@ class Restartable(Generic[State]):
 
     def __init__(self, link: Link, number: int):
         allow_blocking_calls()
+        link.asks_why = False
         self._link = link
         self._number = number
         self._life = secrets.token_hex(8)

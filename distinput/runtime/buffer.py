@@ -77,6 +77,11 @@ class DeviceBuffer(Restartable[Installed]):
         jobs = self._unsaved.keys() & self._jobs.keys()
         return self._life, self._version, {job: pickle.dumps(self._jobs[job].schedule) for job in jobs}
 
+    async def saved(self) -> None:
+        """Waits until the driver has its copy of the schedules, as they are now."""
+        version = self._version
+        await self._changed.until(lambda: self._saved >= version or self._link.failure)
+
     async def file_of(self, worker: int) -> str | None:
         return self._files.get(worker)
 
@@ -84,6 +89,9 @@ class DeviceBuffer(Restartable[Installed]):
         return (await self._job(job)).feeder.status()
 
     # For workers, other buffers and readers
+
+    async def failure(self, seconds: float) -> DistinputError | None:
+        return await self._changed.until(lambda: self._link.failure, seconds)
 
     async def note_file(self, worker: int, file: str) -> None:
         self._files[worker] = file
@@ -165,8 +173,7 @@ class DeviceBuffer(Restartable[Installed]):
     async def _install(self, job: Job, saved: bytes | None) -> None:
         collective = Collective(f"distinput-{job.id}", self._backend, self._number, self._link.buffers)
         await collective.join(partial(self._exchange, asyncio.get_running_loop(), job.id), self._link.timeout)
-        readers = job.readers * job.layout.routes[0].total
-        schedule = pickle.loads(saved) if saved else Schedule({0: Position(0, job.seeds)}, readers)
+        schedule = Schedule.of(job, saved)
         schedule.version += self._incarnation  # Its last news may not have been saved.
         feeder = Feeder(job, self._link, collective, self._files)
         self._jobs[job.id] = Installed(feeder, schedule, Hub(self._link.buffers, "buffer"))
@@ -198,10 +205,10 @@ class DeviceBuffer(Restartable[Installed]):
         result = change(installed.schedule)
         if installed.schedule.version != before:
             self._announce(installed, None)
-        version = self._unsaved[job] = self._version = self._version + 1
+        self._unsaved[job] = self._version = self._version + 1
         self._changed.notify()
         if durable:
-            await self._changed.until(lambda: self._saved >= version or self._link.failure)
+            await self.saved()
         return result
 
     def _announce(self, installed: Installed, order: Order | None) -> None:

@@ -24,6 +24,7 @@ from distinput.runtime.collective import DEFAULT_BACKEND
 from distinput.runtime.link import RETRY_SECONDS, Call, Cancelled, Link, answers
 from distinput.runtime.messages import NEVER, Job, Recipe
 from distinput.runtime.metrics import Gauges
+from distinput.runtime.schedule import Schedule
 from distinput.runtime.worker import Built, InputWorker
 from distinput.sharding.layout import Layout
 
@@ -32,6 +33,7 @@ logger = logging.getLogger("distinput")
 _PLACING_OPTIONS = {"resources", "num_gpus", "accelerator_type", "label_selector", "placement_group"}
 _RESOURCE_OPTIONS = ("num_cpus", "memory", *sorted(_PLACING_OPTIONS))
 _MAX_CONCURRENT_CALLS = 100_000
+_ANSWER_SECONDS = 2.0
 MIN_START_SECONDS = 30.0  # for processes to start and import, however short the timeout for a step
 
 remote_class: Any = functools.cache(ray.remote)
@@ -132,6 +134,7 @@ class Crew:
         )
         for member, life in zip(self.members, lives, strict=True):
             member.life = life
+        self.link.supervised = True
         for name, work in {"supervisor": self._supervise, "schedules": self._save_schedules}.items():
             self._threads.append(threading.Thread(target=work, name=f"distinput-{name}", daemon=True))
             self._threads[-1].start()
@@ -157,6 +160,16 @@ class Crew:
         except BaseException:
             self.remove(job.id)
             raise
+
+    def schedule_of(self, job: Job) -> Schedule:
+        """As it is now, or as it was when the actors went."""
+        self.update_schedules()
+        return Schedule.of(job, self._schedules.get(job.id))
+
+    def update_schedules(self) -> None:
+        if ray.is_initialized():
+            with suppress(DistinputError):
+                answers([self.link.call("buffer", 0, "saved")()], _ANSWER_SECONDS)
 
     def remove(self, job: str) -> None:
         self._schedules.pop(job, None)
@@ -252,7 +265,7 @@ class Crew:
         buffers = [each.handle for each in self.members if each.role == "buffer" and each is not member]
         reading = ""
         if member.role == "worker":
-            files = answers([buffer.file_of.remote(member.number) for buffer in buffers], 2.0)
+            files = answers([buffer.file_of.remote(member.number) for buffer in buffers], _ANSWER_SECONDS)
             reading = next((f" It was reading {file}." for file in files if file), "")
             if not reading:
                 plans = [ray.get(stored).source for _, stored in list(self._jobs.values())]
@@ -267,5 +280,5 @@ class Crew:
         failure = WorkerError(
             f"{member} died, and its {member.max_restarts} restarts are used up.{reading}\n\n{error}"
         )
-        answers([buffer.fail.remote(failure) for buffer in buffers], 2.0)
+        answers([buffer.fail.remote(failure) for buffer in buffers], _ANSWER_SECONDS)
         self.link.failure = self.link.failure or failure

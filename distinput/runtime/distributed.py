@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from distinput import nest
-from distinput.errors import DistinputError, check_index, check_int
+from distinput.errors import DistinputError, StallError, check_index, check_int
 from distinput.nest import Nest
 from distinput.pipeline.checkpoint import NO_DRAFT, Draft, Position, Saveable
 from distinput.pipeline.dataset import cardinality_of
@@ -22,6 +22,7 @@ from distinput.runtime.link import answers
 from distinput.runtime.messages import POLL_SECONDS, Reader
 from distinput.runtime.parts import Loader
 from distinput.runtime.reading import Reading, end_readings, readings_of
+from distinput.runtime.schedule import Schedule
 from distinput.values import ReplicaStep
 
 if TYPE_CHECKING:
@@ -131,10 +132,14 @@ class Readable(Saveable):
         return Draft(self._handout.pipeline, self._consumed())
 
     def _consumed(self) -> Position:
-        known = self._loaded or (self._latest and self._latest.position())
-        if known and (self._closed or self._handout.link.failure):
-            return known
-        turn, position = self._ask("consumed")
+        try:
+            turn, position = self._ask("consumed")
+        except StallError:
+            raise
+        except DistinputError:  # It is closed, or its actors are gone.
+            if not (last := self._last_known()):
+                raise
+            turn, position = last
         # A reading in this process knows better than the schedule, which it may not have told yet.
         local = [each for each in readings_of(self._handout.job.id) if each.turn == turn]
         local = [each for each in local if self._reader is None or each is self._latest]
@@ -143,6 +148,12 @@ class Readable(Saveable):
         if position is None:
             raise DistinputError("Replicas are in mid-epoch: take state_dict() from one's stream.")
         return position
+
+    def _last_known(self) -> tuple[int, Position | None] | None:
+        """What the schedule would say has been consumed."""
+        if self._loaded:
+            return -1, self._loaded
+        return (self._latest.turn, self._latest.position()) if self._latest else None
 
     def _end_reading(self) -> None:
         if self._latest:
@@ -212,6 +223,7 @@ class DistributedDataset(Readable):
     def __init__(self, handout: Handout, reader: None = None, owner: Owner | None = None):
         super().__init__(handout, None, owner and Lease(owner.crew, handout.job.id))
         self._owner = owner
+        self._last_schedule: Schedule | None = None  # once it is closed
         self._run_seconds = owner.replicas.seconds if owner else []  # before this dataset
 
     def __iter__(self) -> DistributedIterator:
@@ -243,7 +255,8 @@ class DistributedDataset(Readable):
     def close(self) -> None:
         """Stop reading, and free what the workers hold. Values that were yielded stay valid."""
         end_readings(self._handout.job.id)
-        if self._owner:
+        if self._owner and not self._closed:
+            self._last_schedule = self._owner.crew.schedule_of(self._handout.job)
             self._owner.crew.remove(self._handout.job.id)
         self._closed = True
 
@@ -252,6 +265,15 @@ class DistributedDataset(Readable):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _last_known(self) -> tuple[int, Position | None] | None:
+        if self._owner is None:
+            return super()._last_known()
+        # Streams may have read on since this object last did.
+        schedule = self._last_schedule or self._owner.crew.schedule_of(self._handout.job)
+        if self._latest and self._latest.exit:
+            schedule.leave(None, self._latest.exit)
+        return schedule.consumed(None)
 
 
 def _values(values: list[list[Nest]], rows: np.ndarray, counts: list[Any]) -> list[Nest]:

@@ -94,7 +94,8 @@ class Lane:
         with self._lock:
             if self._pull is not request:
                 return Pulled([], waiting=True)
-            return Pulled(self._send(), self.waiting, self.waiting and self._full, self.meter.file)
+            file = None if self.meter.on_open else self.meter.file  # This reply could undo a newer note.
+            return Pulled(self._send(), self.waiting, self.waiting and self._full, file)
 
     def _send(self) -> list[Chunk]:
         chunks, self._ready, self._ready_bytes, self._due = self._ready, [], 0, NEVER

@@ -17,7 +17,10 @@ from distinput.runtime import embedded
 from distinput.runtime.local_calls import Listener, LocalCall
 
 RETRY_SECONDS = 0.02
+CLOSED = "The strategy is closed."
 _CHECK_SECONDS = 0.1
+_CAUSE_SECONDS = 5.0
+_GONE = "The strategy's actors are gone: it was closed, or its restarts ran out."
 
 # Sends a call, and returns a `LocalCall` or a Ray reference. We retry calls ourselves, since Ray prints a
 # line for each retry.
@@ -40,10 +43,12 @@ class Link:
     failure: DistinputError | None = None  # why the actors are gone, once this process knows
     handles: dict[str, Any] = field(default_factory=dict, repr=False)
     joined: bool = False
+    supervised: bool = False  # whether the supervisor has this very object, and so sets its `failure`
+    asks_why: bool = True  # whether to wait for the cause of a death, which workers and buffers must not
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"handles": {}, "joined": False}
+        return vars(self) | {"handles": {}, "joined": False, "supervised": False}
 
     def actor_name(self, role: str, number: int) -> str:
         return f"{self.name}-{role}-{number}"
@@ -52,7 +57,7 @@ class Link:
         self._join()
         if (name := self.actor_name(role, number)) not in self.handles:
             if embedded.has_ended(self.address, self.timeout):  # Ray would wait for it without end.
-                raise self._gone()
+                raise self.failure or WorkerError(_GONE)
             try:
                 self.handles[name] = ray.get_actor(name, self.address.namespace)
             except ValueError:
@@ -100,8 +105,8 @@ class Link:
             except ActorUnavailableError:
                 sleep(RETRY_SECONDS)
                 refs[position] = calls[position]()
-            except RayActorError:
-                raise self._gone() from None
+            except RayActorError as error:
+                raise self._gone(f"\n\n{error}") from None
             if cancelled():
                 raise Cancelled
             if stalled and monotonic() > deadline:
@@ -129,10 +134,21 @@ class Link:
             embedded.join(self.address, self.timeout)
             self.joined, self.handles = True, {}
 
-    def _gone(self) -> DistinputError:
-        return self.failure or WorkerError(
-            "The strategy's actors are gone: it was closed, or its restarts ran out."
-        )
+    def _gone(self, details: str = "") -> DistinputError:
+        """For an actor that is dead for good. The supervisor knows more, but may be a moment from saying."""
+        deadline = monotonic() + _CAUSE_SECONDS
+        while self.supervised and not self.failure and monotonic() < deadline:
+            sleep(RETRY_SECONDS)
+        for number in range(self.buffers if self.asks_why else 0):
+            name, seconds = self.actor_name("buffer", number), deadline - monotonic()
+            if self.failure or seconds <= 0:
+                break
+            # None is looked up by name, since Ray may be on its way out.
+            local, handle = LocalCall.send(name, self.secret, "failure", (seconds,)), self.handles.get(name)
+            ref = local or (handle and handle.failure.remote(seconds))
+            if ref and isinstance(told := _outcome(ref, seconds), DistinputError):
+                return told
+        return self.failure or WorkerError(_GONE + details)
 
 
 def raised(result: Any) -> Any:

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from distinput.errors import DistinputError, WorkerError
 from distinput.runtime.crew import actor_options, remote_class, start_grace, unscheduled
 from distinput.runtime.distributed import DistributedDataset
 from distinput.runtime.failed import Failed
-from distinput.runtime.link import Link, finished, result_of
+from distinput.runtime.link import CLOSED, Link, finished, result_of
 from distinput.runtime.local_calls import ConnectionLost
 from distinput.runtime.messages import Part
 from distinput.runtime.parked import OutOfReach, Parked, ParkedPerReplica, opened, unparked
@@ -31,7 +32,8 @@ class Replicas:
     def __init__(self, link: Link, count: int, options: dict[str, Any], nodes: Sequence[str]):
         self.nodes = list(nodes)
         self.seconds = [0.0] * count
-        self._link = link
+        # A link of their own: once the input has failed, the user can still save what they hold.
+        self._link = replace(link, handles={})
         self._options = options
         self._actors: list[Any] = []
         self._started = False
@@ -99,7 +101,7 @@ class Replicas:
                 for actor in self._actors:
                     actor.give_up.remote(run)
                 for dataset in datasets:
-                    self._link.ask("end_all", dataset._handout.job.id)
+                    dataset._handout.link.ask("end_all", dataset._handout.job.id)
             raise
         self._abandoned.clear()
         self.seconds = [before + spent for before, spent in zip(self.seconds, seconds, strict=True)]
@@ -127,6 +129,8 @@ class Replicas:
         return loaded
 
     def close(self) -> None:
+        self._link.failure = DistinputError(CLOSED)
+        self._link.handles.clear()
         actors, self._actors, self._abandoned = self._actors, [], []
         if ray.is_initialized():
             with suppress(RayError):

@@ -4,12 +4,13 @@ The first buffer keeps the schedule, and the driver a copy: it is the one thing 
 again after a death.
 """
 
+import pickle
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distinput.errors import CheckpointError
 from distinput.pipeline.checkpoint import Position
-from distinput.runtime.messages import News, Reader, Stop, identity
+from distinput.runtime.messages import Job, News, Reader, Stop, identity
 
 
 class Exit(NamedTuple):
@@ -41,6 +42,13 @@ class Schedule:
     exits: dict[Reader | None, int] = field(default_factory=dict)
     stops: dict[int, Stop] = field(default_factory=dict)
     last_exit: Exit | None = None
+
+    @classmethod
+    def of(cls, job: Job, copy: bytes | None) -> "Schedule":
+        """From the driver's `copy`, which it has once the schedule has changed."""
+        if copy:
+            return pickle.loads(copy)
+        return cls({0: Position(0, job.seeds)}, job.readers * job.layout.routes[0].total)
 
     def news(self) -> News:
         return News(self.version, self.begun, self.oldest, dict(self.stops))

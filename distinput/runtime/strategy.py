@@ -18,6 +18,7 @@ from distinput.runtime.collective import DEFAULT_BACKEND
 from distinput.runtime.crew import MIN_START_SECONDS, Crew, new_link, remote_class
 from distinput.runtime.distributed import DistributedDataset, Owner
 from distinput.runtime.handout import Handout
+from distinput.runtime.link import CLOSED
 from distinput.runtime.reading import end_readings
 from distinput.runtime.replica import Replica
 from distinput.runtime.replicas import Replicas
@@ -84,12 +85,13 @@ class Strategy:
             self._replicas = Replicas(link, self.num_replicas, for_replicas, nodes)
             undo.callback(self._replicas.close)
             undo.callback(end_readings, link.name)
-            undo.callback(setattr, link, "failure", DistinputError("The strategy is closed."))
+            undo.callback(setattr, link, "failure", DistinputError(CLOSED))
             if (
                 for_replicas
             ):  # Otherwise it is known where they would be, and they start with the first `run`.
                 self._replicas.start()
             self._crew.start(Layout(Method.ROWS, self._groups), self._replicas.nodes, for_workers)
+            undo.callback(self._crew.update_schedules)  # so that `state_dict()` is right afterwards too
             self._undo = undo.pop_all()
         atexit.register(self.close)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import random
 import signal
 import threading
@@ -25,6 +26,7 @@ from support import (
 )
 
 import distinput as di
+from distinput.runtime import crew
 
 Dataset = di.Dataset
 
@@ -141,9 +143,85 @@ def test_used_up_restarts_say_what_was_being_read(ray_session, tmp_path, max_res
     dataset = numbers(write_numbers(tmp_path, [100] * 6)).map(die_at_520).batch(10)
     with di.Strategy(2, 2, max_restarts=max_restarts) as strategy:
         dist = strategy.distribute_dataset(dataset)
+        last = dist.state_dict()
         with pytest.raises(di.WorkerError, match=r"worker 1 died.*part-05\.txt"):
-            list(dist)
-        assert dist.state_dict()["version"] == 2
+            for _ in dist:
+                last = dist.state_dict()
+        assert dist.state_dict() == last
+
+
+def pause_supervisor(monkeypatch):
+    """Readers then find an actor dead before anyone has said why."""
+    give_up = crew.Crew._give_up
+    monkeypatch.setattr(crew.Crew, "_give_up", lambda *arguments: (time.sleep(1), give_up(*arguments)))
+
+
+@pytest.mark.parametrize("role", ["worker", "buffer"])
+@pytest.mark.parametrize("pickled", [False, True], ids=["driver", "stream"])
+def test_a_reader_that_is_first_to_find_an_actor_dead_is_told_why(ray_session, monkeypatch, role, pickled):
+    pause_supervisor(monkeypatch)
+    with di.Strategy(2, 2, max_restarts=0) as strategy:
+        dist = strategy.distribute_dataset(Dataset.range(100).batch(2))
+        reader = pickle.loads(pickle.dumps(dist.replica(0))) if pickled else dist
+        next(iter(reader))
+        state = reader.state_dict()
+        reader._handout.specs.clear()  # so that worker 0 is asked
+        kill(strategy, role, 0)
+        with pytest.raises(di.WorkerError, match=f"{role} 0 died"):
+            _ = reader.element_spec if role == "worker" else reader.epoch
+        assert reader.state_dict() == state
+
+
+def test_an_actor_that_dies_as_it_starts_says_why(ray_session, monkeypatch):
+    class Broken(crew.InputWorker):
+        def __init__(self, link, number):
+            raise ImportError("no_such_module")
+
+    monkeypatch.setattr(crew, "InputWorker", Broken)
+    with pytest.raises(di.WorkerError, match="no_such_module"):
+        di.Strategy()
+
+
+def test_a_replica_can_save_once_the_restarts_are_used_up(ray_session, tmp_path):
+    def train(stream):
+        stream.set_epoch(0)
+        last = stream.state_dict()
+        di.get_replica_context().all_reduce("sum", 0)
+        try:
+            for _ in stream:
+                last = stream.state_dict()
+        except di.WorkerError as error:
+            return str(error), stream.state_dict() == last
+
+    dataset = numbers(write_numbers(tmp_path, [100] * 6)).map(die_at_520).batch(10)
+    with di.Strategy(2, 2, max_restarts=0) as strategy:
+        dist = strategy.distribute_dataset(dataset)
+        for message, saved_rightly in strategy.run(train, args=(dist,)).values:
+            assert "worker 1 died" in message
+            assert saved_rightly
+        with pytest.raises(di.DistinputError, match="from one's stream"):
+            dist.state_dict()
+
+
+def test_what_replicas_hold_outlasts_the_input(ray_session):
+    def train(stream):
+        state = di.get_replica_context().state
+        state["steps"] = 0
+        for _ in stream:
+            state["steps"] += 1
+
+    def total_steps():
+        context = di.get_replica_context()
+        return context.state["steps"], context.all_reduce("sum", context.state["steps"])
+
+    with di.Strategy(2, 1, max_restarts=0) as strategy:
+        dist = strategy.distribute_dataset(Dataset.range(600).map(die_at_520).batch(10))
+        with pytest.raises(di.WorkerError, match="worker 0 died"):
+            strategy.run(train, args=(dist,))
+        (first, total), (second, _) = strategy.run(total_steps).values
+        assert first + second == total <= 2 * 52
+    with pytest.raises(di.DistinputError, match="closed"):
+        strategy.run(total_steps)
 
 
 def test_a_dead_replica_is_a_worker_error(ray_session):

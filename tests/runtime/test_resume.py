@@ -72,6 +72,26 @@ def test_a_state_outlives_an_error_and_the_dataset(strategies):
     assert dist.state_dict() == state
 
 
+@pytest.mark.parametrize("closed", ["dataset", "strategy"])
+def test_a_state_after_closing_has_what_streams_read(ray_session, dataset, closed):
+    def read(stream, steps):
+        list(islice(stream, steps))
+        return stream.state_dict()
+
+    with di.Strategy(2, 1) as strategy:
+        loaded, iterated, finished = dists = [strategy.distribute_dataset(dataset) for _ in range(3)]
+        loaded.load_state_dict(loaded.state_dict())
+        next(iter(iterated))
+        finished.set_epoch(3)
+        states = [
+            strategy.run(read, args=(dist, steps)).values[0]
+            for dist, steps in zip(dists, (2, 3, None), strict=True)
+        ]
+        for dist in dists * 2 if closed == "dataset" else ():
+            dist.close()
+    assert [dist.state_dict() for dist in dists] == states
+
+
 def test_a_signal_handler_may_save_at_any_moment(strategies):
     with strategies(4, 2).distribute_dataset(Dataset.range(40_000).map(abs).batch(8)) as dist:
         assert leads_of_interrupting_saves(iter(dist)) == {0, 1}
