@@ -1,8 +1,9 @@
-"""Running user code beside the caller."""
+"""Running user code beside the caller, and hearing from other threads."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
 
@@ -19,3 +20,8 @@ def in_thread(fn: Callable[[], Any], name: str) -> Future[Any]:
 
     threading.Thread(target=run, name=f"distinput-{name}", daemon=True).start()
     return future
+
+
+def receive(queue: SimpleQueue[Any], into: list[Any], timeout: float | None = None) -> None:
+    """Move an item in one call to C. Ctrl-C strikes as a call returns, and would drop a returned item."""
+    into.extend(map(queue.get, [True], [timeout]))

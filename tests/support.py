@@ -3,11 +3,12 @@
 import json
 import os
 import pickle
+import random
 import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -54,25 +55,55 @@ def read_together(streams, read=list):
         return list(pool.map(read, [pickle.loads(pickle.dumps(stream)) for stream in streams]))
 
 
-def leads_of_interrupting_saves(iterator):
-    """Saves wherever a signal handler could, inside each `next()`. By how many steps were those ahead?
+@contextmanager
+def at_each_signal_point(handler):
+    """Calls `handler` wherever in our code a signal handler could run: as calls begin, and C calls end."""
 
-    1 is right only for the last moments of a call, when the value is on its way out.
-    """
+    def profile(frame, event, _):
+        is_ours = frame.f_globals["__name__"].startswith("distinput.")
+        if event in ("call", "c_return") and is_ours and frame.f_code.co_name != "__del__":
+            handler()
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def leads_of_interrupting_saves(iterator):
+    """By how many steps the checkpoints taken inside each `next()` are ahead of what has been yielded."""
     leads, yielded = set(), 0
 
-    def save(*_):
+    def save():
         saved = json.loads(iterator.state_dict()["state"])
         if saved["epoch"] == 0:
             leads.add(saved["step"] - yielded)
 
-    sys.setprofile(save)
-    try:
+    with at_each_signal_point(save):
         for _ in iterator:
             yielded += 1
-    finally:
-        sys.setprofile(None)
     return leads
+
+
+def read_through_ctrl_c(iterator, seed):
+    """The values, with Ctrl-C at random points in most calls of `next()`, and how often it came."""
+    values, chance, interrupts = [], random.Random(seed), 0
+
+    def interrupt():
+        nonlocal points
+        if not (points := points - 1):
+            raise KeyboardInterrupt
+
+    while True:
+        points = int(chance.lognormvariate(2, 2))
+        try:
+            with at_each_signal_point(interrupt):
+                values.append(next(iterator))
+        except KeyboardInterrupt:
+            interrupts += 1
+        except StopIteration:
+            return values, interrupts
 
 
 def inside(strategy, role, number, fn):

@@ -8,6 +8,7 @@ from types import GeneratorType
 from typing import Any, NamedTuple
 
 from distinput.frameworks.convert import Transfer
+from distinput.threads import receive
 
 # How long a consumer that leaves waits for a read in progress. The thread ends with that read anyway.
 GRACE_SECONDS = 1.0
@@ -37,6 +38,7 @@ class ReadAhead:
         # Unlike a lock, these queues may be used by a finalizer that interrupts their user.
         self._requests: SimpleQueue[None] = SimpleQueue()
         self._reads: SimpleQueue[_Read | None] = SimpleQueue()
+        self._taken: list[_Read | None] = []  # one read, until it has been handed over
         self._thread: threading.Thread | None = None
         self._running = False
         self._state = self._snapshot()
@@ -44,22 +46,24 @@ class ReadAhead:
 
     def take(self) -> Any:
         """The next batch, or `PAUSED` once for each call of `pause`."""
-        if not self._running and self._reads.empty():
-            self._join()
-            if self._reads.empty():
-                self._start()
-        self._requests.put(None)
-        read = self._reads.get()
+        if not (taken := self._taken):
+            if not self._running and self._reads.empty():
+                self._join()
+                if self._reads.empty():
+                    self._start()
+            self._requests.put(None)
+            receive(self._reads, taken)
+        [read] = taken
         if read is None:
+            self._taken = []
             self._stop_thread()  # A pause from another thread may have crossed the start above.
             return PAUSED
         self.exhausted = isinstance(read.claim, StopIteration)
         if not isinstance(read.claim, BaseException):
             batch = read.claim()
-            self._state = read.state
+            self._state, self._taken = read.state, []
             return batch
-        if self.exhausted:
-            self._state = read.state
+        self._state, self._taken = read.state if self.exhausted else self._state, []
         raise read.claim
 
     def state_dict(self) -> Any:
@@ -73,7 +77,7 @@ class ReadAhead:
         self.pause()
         self._join()
         self._stateful.load_state_dict(state)
-        self._reads = SimpleQueue()
+        self._reads, self._taken = SimpleQueue(), []
         self._state = self._snapshot()
         self.exhausted = False
 
@@ -87,7 +91,7 @@ class ReadAhead:
         """End the thread and the source's iterator. Only the state is kept."""
         self._stop_thread()
         # The queue is swapped to free its batches. A consumer in another thread may wait on either one.
-        unread, self._reads = self._reads, SimpleQueue()
+        unread, self._reads, self._taken = self._reads, SimpleQueue(), []
         unread.put(None)
         self._reads.put(None)
         # A generator refuses to close while it runs, and closes itself once it is dropped.

@@ -99,17 +99,19 @@ class DatasetIterator(GetNext, Saveable):
         # Runs that were interrupted, as by Ctrl-C, are not kept: they would look as if they had ended.
         runs, self._runs = self._runs or self._open(), None
         mark, run = next(runs, (None, None))
-        self._runs = runs
         if type(run) is Failure:
-            self._failures += 1
-            raise run.error()
+            error = run.error()
+            self._runs, self._failures = runs, self._failures + 1
+            raise error
         if mark is None or run is None:
             self._ended = True
             raise StopIteration
-        stop, self._failures = self._stop + self._failures + len(run), 0
-        # At one stroke, since a signal handler may take a checkpoint at any call.
-        self._mark, self._stop, self._items = moved(mark, len(run)), stop, iter(run)
-        return next(self._items)
+        stop = self._stop + self._failures + len(run)
+        # At one stroke, since Ctrl-C, or a signal handler that takes a checkpoint, may come at any call.
+        self._mark, self._stop, self._items, self._runs = moved(mark, len(run)), stop, iter(run), runs
+        self._failures = 0
+        for element in self._items:  # not `next`, which is a call too
+            return element
 
     def _open(self) -> Iterator[tuple[Mark, Any]]:
         runs = _runs(self._plan, Context(self._meter, self._epoch), moved(self._mark, self._failures))

@@ -20,7 +20,7 @@ from distinput.runtime.collective import Collective
 from distinput.runtime.feeder import BufferStatus, Feeder
 from distinput.runtime.link import Link, raised
 from distinput.runtime.messages import POLL_SECONDS, Fetch, Job, News, Order, Reader, Release, Stop, Timing
-from distinput.runtime.schedule import Exit, Schedule
+from distinput.runtime.schedule import Consumed, Exit, Schedule
 from distinput.runtime.waiting import Hub
 
 _INCARNATIONS_A_LIFE = 1 << 32
@@ -140,13 +140,12 @@ class DeviceBuffer(Restartable[Installed]):
     async def end_all(self, job: str) -> None:
         await self._update(job, Schedule.end_all, durable=True)
 
-    async def upcoming(self, job: str, reader: Reader | None, exit: Exit | None) -> Position:
-        schedule = await self._left(job, reader, exit)
-        return schedule.start_of(schedule.next_turn(reader))
+    async def upcoming(
+        self, job: str, reader: Reader | None, exit: Exit | None, token: str | None
+    ) -> Position:
+        return (await self._left(job, reader, exit)).upcoming(reader, token)
 
-    async def consumed(
-        self, job: str, reader: Reader | None, exit: Exit | None
-    ) -> tuple[int, Position | None]:
+    async def consumed(self, job: str, reader: Reader | None, exit: Exit | None) -> Consumed:
         return (await self._left(job, reader, exit)).consumed(reader)
 
     async def demand(self, job: str, reader: Reader | None, order: Order) -> int | Stop:

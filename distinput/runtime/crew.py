@@ -33,7 +33,6 @@ logger = logging.getLogger("distinput")
 _PLACING_OPTIONS = {"resources", "num_gpus", "accelerator_type", "label_selector", "placement_group"}
 _RESOURCE_OPTIONS = ("num_cpus", "memory", *sorted(_PLACING_OPTIONS))
 _MAX_CONCURRENT_CALLS = 100_000
-_ANSWER_SECONDS = 2.0
 MIN_START_SECONDS = 30.0  # for processes to start and import, however short the timeout for a step
 
 remote_class: Any = functools.cache(ray.remote)
@@ -169,7 +168,7 @@ class Crew:
     def update_schedules(self) -> None:
         if ray.is_initialized():
             with suppress(DistinputError):
-                answers([self.link.call("buffer", 0, "saved")()], _ANSWER_SECONDS)
+                answers([self.link.call("buffer", 0, "saved")()])
 
     def remove(self, job: str) -> None:
         self._schedules.pop(job, None)
@@ -265,7 +264,7 @@ class Crew:
         buffers = [each.handle for each in self.members if each.role == "buffer" and each is not member]
         reading = ""
         if member.role == "worker":
-            files = answers([buffer.file_of.remote(member.number) for buffer in buffers], _ANSWER_SECONDS)
+            files = answers([buffer.file_of.remote(member.number) for buffer in buffers])
             reading = next((f" It was reading {file}." for file in files if file), "")
             if not reading:
                 plans = [ray.get(stored).source for _, stored in list(self._jobs.values())]
@@ -280,5 +279,5 @@ class Crew:
         failure = WorkerError(
             f"{member} died, and its {member.max_restarts} restarts are used up.{reading}\n\n{error}"
         )
-        answers([buffer.fail.remote(failure) for buffer in buffers], _ANSWER_SECONDS)
+        answers([buffer.fail.remote(failure) for buffer in buffers])
         self.link.failure = self.link.failure or failure

@@ -6,15 +6,13 @@ from distinput.runtime.link import answers
 from distinput.runtime.schedule import name_of
 from distinput.runtime.worker import WorkerStatus
 
-_ANSWER_SECONDS = 2.0
-
 
 def survey(handout: Handout) -> tuple[list[WorkerStatus | None], list[BufferStatus | None]]:
     """Each actor's status, or `None` if it does not answer."""
     link = handout.link
     roles = {"worker": link.workers, "buffer": link.buffers}
     calls = [link.call(role, n, "status", handout.job.id) for role in roles for n in range(roles[role])]
-    statuses = answers([call() for call in calls], _ANSWER_SECONDS)
+    statuses = answers([call() for call in calls])
     return statuses[: link.workers], statuses[link.workers :]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from distinput import nest
-from distinput.errors import DistinputError, StallError, check_index, check_int
+from distinput.errors import DistinputError, check_index, check_int
 from distinput.nest import Nest
 from distinput.pipeline.checkpoint import NO_DRAFT, Draft, Position, Saveable
 from distinput.pipeline.dataset import cardinality_of
@@ -19,10 +19,10 @@ from distinput.runtime.assembly import Assignment, Build, Load
 from distinput.runtime.crew import Crew, Lease
 from distinput.runtime.handout import Handout
 from distinput.runtime.link import answers
-from distinput.runtime.messages import POLL_SECONDS, Reader
+from distinput.runtime.messages import POLL_SECONDS, Reader, identity
 from distinput.runtime.parts import Loader
 from distinput.runtime.reading import Reading, end_readings, readings_of
-from distinput.runtime.schedule import Schedule
+from distinput.runtime.schedule import Consumed, Schedule
 from distinput.values import ReplicaStep
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Readable(Saveable):
         self._load: Load = self._loader.load
         self._latest: Reading | None = None
         self._loaded: Position | None = None  # set since `_latest` began
-        self._token: str | None = None
+        self._token: str | None = None  # of a `begin` that is under way, or that stalled
         self._closed = False
         self._draft = NO_DRAFT
 
@@ -98,11 +98,11 @@ class Readable(Saveable):
     @property
     def epoch(self) -> int:
         """The epoch that the next `iter()` is in."""
-        return self._ask("upcoming").epoch
+        return self._upcoming().epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` begin epoch `epoch`. The rest of that epoch, if just loaded, is kept."""
-        epoch, upcoming = check_int("epoch", epoch, 0), self._ask("upcoming")
+        epoch, upcoming = check_int("epoch", epoch, 0), self._upcoming()
         self._set_start(upcoming if upcoming.epoch == epoch else Position(epoch, upcoming.seeds))
 
     @property
@@ -131,29 +131,30 @@ class Readable(Saveable):
             return latest.draft()
         return Draft(self._handout.pipeline, self._consumed())
 
+    def _upcoming(self) -> Position:
+        return self._ask("upcoming", self._token)
+
     def _consumed(self) -> Position:
-        try:
-            turn, position = self._ask("consumed")
-        except StallError:
-            raise
-        except DistinputError:  # It is closed, or its actors are gone.
-            if not (last := self._last_known()):
-                raise
-            turn, position = last
+        turn, start, position = self._ask_consumed()
+        is_beginning = self._token is not None
         # A reading in this process knows better than the schedule, which it may not have told yet.
         local = [each for each in readings_of(self._handout.job.id) if each.turn == turn]
         local = [each for each in local if self._reader is None or each is self._latest]
         if local:
             return min((each.position() for each in local), key=lambda each: (each.epoch, each.step))
-        if position is None:
+        if position is None and not is_beginning:
             raise DistinputError("Replicas are in mid-epoch: take state_dict() from one's stream.")
-        return position
+        return position or start
 
-    def _last_known(self) -> tuple[int, Position | None] | None:
-        """What the schedule would say has been consumed."""
-        if self._loaded:
-            return -1, self._loaded
-        return (self._latest.turn, self._latest.position()) if self._latest else None
+    def _ask_consumed(self) -> Consumed:
+        """A save must not depend on the actors, which may have gone with the signal that asks for it."""
+        known = self._loaded or (self._latest and self._latest.position())
+        try:
+            return self._ask("consumed", briefly=bool(known))
+        except DistinputError:
+            if not known:
+                raise
+            return Consumed(-1, known, known)
 
     def _end_reading(self) -> None:
         if self._latest:
@@ -161,8 +162,13 @@ class Readable(Saveable):
 
     def _set_start(self, start: Position) -> None:
         self._end_reading()
+        if self._token:  # The stalled call may have taken effect, so make sure that it has.
+            _, begun = self._ask("begin", self._token)
+            if self._reader and identity(begun) == identity(start):
+                return  # The other replicas go on in that turn.
+            self._token = None
         self._ask("set_start", start)
-        self._loaded, self._token = start, None
+        self._loaded = start
 
     def _begin(self, build: Build) -> Reading:
         self._end_reading()
@@ -174,11 +180,13 @@ class Readable(Saveable):
         self._token = self._loaded = None
         return self._latest
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _ask(self, method: str, *arguments: Any, briefly: bool = False) -> Any:
         if self._closed:
             raise DistinputError("The distributed dataset is closed.")
         exit = self._latest and self._latest.exit
-        return self._handout.link.ask(method, self._handout.job.id, self._reader, exit, *arguments)
+        return self._handout.link.ask(
+            method, self._handout.job.id, self._reader, exit, *arguments, briefly=briefly
+        )
 
 
 class ReplicaStream(Readable):
@@ -207,10 +215,10 @@ class StreamSteps:
         self._iterator: DistributedIterator | None = None
 
     def __iter__(self) -> DistributedIterator:
-        begun, self._iterator = self._iterator, None
-        return begun or DistributedIterator(
-            self._stream, partial(_replica_steps, self._stream._handout.pad_to)
-        )
+        stream, begun, self._iterator = self._stream, self._iterator, None
+        if begun and begun._reading is stream._latest and not stream._loaded:
+            return begun
+        return DistributedIterator(stream, partial(_replica_steps, stream._handout.pad_to))
 
     def __next__(self) -> ReplicaStep:
         self._iterator = iter(self)
@@ -237,6 +245,8 @@ class DistributedDataset(Readable):
         """The stream of one replica. With `readers=n`, each of its n readers gets the same bytes."""
         replica_id = check_index("replica_id", replica_id, self._handout.replicas)
         reader = check_index("reader", reader, self._handout.job.readers)
+        if self._token:  # The streams are to have the epoch that a stalled `iter()` began.
+            self._set_start(self._upcoming())
         return ReplicaStream(self._handout, (replica_id, reader), self._lease)
 
     def stats(self) -> stats.Stats:
@@ -266,10 +276,10 @@ class DistributedDataset(Readable):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _last_known(self) -> tuple[int, Position | None] | None:
+    def _ask_consumed(self) -> Consumed:
         if self._owner is None:
-            return super()._last_known()
-        # Streams may have read on since this object last did.
+            return super()._ask_consumed()
+        # Streams may have read on since this object last did, and this copy outlasts the actors.
         schedule = self._last_schedule or self._owner.crew.schedule_of(self._handout.job)
         if self._latest and self._latest.exit:
             schedule.leave(None, self._latest.exit)

@@ -39,7 +39,7 @@ class Fetcher:
             if assignment.reader is None or assignment.reader[0] in route.replicas:
                 self._workers.setdefault(route.group, set()).add(route.lane % self._link.workers)
         self._budget = self._job.buffer_bytes * sum(map(len, self._workers.values()))
-        self._assembler = Assembler(assignment, self._layout, self._stopped)
+        self._assembler = Assembler(assignment, self._layout, self.stopped)
         self._incarnation = 0
         self._consumed = assignment.start.step
         self._untold_bytes = 0  # consumed since the buffers last heard
@@ -64,6 +64,9 @@ class Fetcher:
         self._farewell = farewell
         self.wake()
 
+    def stopped(self) -> bool:
+        return self._farewell is not None
+
     def acknowledge(self) -> list[Any]:
         """Tell the buffers what has been consumed, without asking for more."""
         return [call() for call in self._request(None)]
@@ -76,9 +79,6 @@ class Fetcher:
     def _segment_bytes(self, step: int) -> int:
         """Small segments make room sooner. A consumer that has caught up is better off with few."""
         return self._budget // (2 if self._assignment.start.step < step == self._consumed else 8)
-
-    def _stopped(self) -> bool:
-        return self._farewell is not None
 
     def _run(self) -> None:
         try:
@@ -99,21 +99,21 @@ class Fetcher:
 
     def _wait(self) -> None:
         """Until the consumer has taken a segment."""
-        while not self._stopped():
+        while not self.stopped():
             try:
                 self._wake.get(timeout=POLL_SECONDS)
             except Empty:
                 self.acknowledge()  # A buffer that has been restarted does not know.
             else:
-                if not self._stopped():
+                if not self.stopped():
                     return self._make_room()
         raise Cancelled
 
     def _fetch_all(self) -> Iterator[Segment]:
         reader, turn, start = self._assignment.reader, self._assignment.turn, self._assignment.start
-        while not self._stopped():
+        while not self.stopped():
             position = self._assembler.position
-            replies = self._link.get(self._request(position.step), None, self._stopped)
+            replies = self._link.get(self._request(position.step), None, self.stopped)
             if all(type(reply) is Served for reply in replies):
                 try:
                     for segment in self._assembler.segments(replies, self._segment_bytes(position.step)):
@@ -151,4 +151,4 @@ class Fetcher:
         return calls
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        return self._link.ask(method, self._job.id, *arguments, cancelled=self._stopped)
+        return self._link.ask(method, self._job.id, *arguments, cancelled=self.stopped)

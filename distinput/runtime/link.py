@@ -17,6 +17,7 @@ from distinput.runtime import embedded
 from distinput.runtime.local_calls import Listener, LocalCall
 
 RETRY_SECONDS = 0.02
+ANSWER_SECONDS = 2.0  # for a question that the caller can do without
 CLOSED = "The strategy is closed."
 _CHECK_SECONDS = 0.1
 _CAUSE_SECONDS = 5.0
@@ -115,10 +116,13 @@ class Link:
                 raise StallError(f"Waited {self.timeout:g} s for {stalled(late)}.")
         return results
 
-    def ask(self, method: str, *arguments: Any, cancelled: Callable[[], bool] | None = None) -> Any:
+    def ask(
+        self, method: str, *arguments: Any, cancelled: Callable[[], bool] | None = None, briefly: bool = False
+    ) -> Any:
         """Call the first buffer, which keeps the schedule. A caller that can be cancelled has no deadline."""
         stalled = None if cancelled else lambda _: "buffer 0, which does not answer"
-        return self.get([self.call("buffer", 0, method, *arguments)], stalled, cancelled or bool)[0]
+        grace = min(0.0, ANSWER_SECONDS - self.timeout) if briefly else 0.0
+        return self.get([self.call("buffer", 0, method, *arguments)], stalled, cancelled or bool, grace)[0]
 
     async def deliver(self, call: Call) -> Any:
         """Like `get`, for one call from an actor's event loop."""
@@ -163,7 +167,7 @@ def allow_blocking_calls() -> None:
     os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 
 
-def answers(refs: Sequence[Any], timeout: float) -> list[Any]:
+def answers(refs: Sequence[Any], timeout: float = ANSWER_SECONDS) -> list[Any]:
     """What each call returned, or `None` for one that failed or is still out after `timeout`."""
     deadline = monotonic() + timeout
     outcomes = (_outcome(ref, max(0.0, deadline - monotonic())) for ref in refs)

@@ -16,6 +16,7 @@ from distinput.runtime.assembly import Assignment, Segment
 from distinput.runtime.fetcher import Fetcher
 from distinput.runtime.messages import Timing
 from distinput.runtime.schedule import Exit
+from distinput.threads import receive
 
 logger = logging.getLogger("distinput")
 
@@ -25,16 +26,15 @@ all_reduce_seconds = [0.0]  # that this process has waited for other replicas
 
 
 class Reading:
-    items: Any  # an iterator over the rest of the segment
-    _segment: Segment
-
     def __init__(self, assignment: Assignment):
         self.handout, self.turn, start = assignment.handout, assignment.turn, assignment.start
         self.exit: Exit | None = None
         self.source_closed = False
         self._reader = assignment.reader
         self._start = start
-        self._hold(Segment([], [start.step], start, []))
+        self._segment = Segment([], [start.step], start, [])
+        self.items: Any = iter([])  # over the rest of the segment
+        self._taken: list[Segment | BaseException | None] = []  # from the fetcher, until it is the segment
         self._last = start.step - 1  # the last step that has been yielded, as of the segment's end
         self._began, self._synced = perf_counter(), all_reduce_seconds[0]
         self._ended: float | None = None
@@ -58,24 +58,10 @@ class Reading:
 
     def advance(self) -> Any:
         """The next value, when `items` has run out."""
-        start = perf_counter()
-        try:
-            while not self.exit:
-                self.fetcher.finished(self._segment)
-                self._segment = self._segment._replace(items=[], nbytes=0)
-                if ending := self._segment.ending:
-                    if ending.error:
-                        # A traceback on the one kept here would hold the iterator.
-                        raise copy.copy(ending.error)
-                    self._finish()
-                elif self._next_segment(start):
-                    for item in self.items:
-                        return item
-            if self.source_closed and self.exit.position:  # This must not look like the epoch's end.
-                raise DistinputError("The distributed dataset, or its strategy, is closed.")
-            raise StopIteration
-        finally:
-            self._waited += perf_counter() - start if not self.exit else 0
+        while True:
+            self._refill()
+            for item in self.items:  # Last of all, so that Ctrl-C cannot drop it.
+                return item
 
     def close(self) -> None:
         """Leave the turn where it is. Safe in any thread, and in a finalizer."""
@@ -93,34 +79,53 @@ class Reading:
             delta, self._reported = total.plus(self._reported, -1), total
         return delta
 
-    def _hold(self, segment: Segment) -> None:
-        # At one stroke, since a signal handler or another thread may take a checkpoint at any call.
-        self._segment, self.items = segment, iter(segment.items)
-
     def _place(self, segment: Segment, left: int) -> tuple[Position, int]:
         if self.exit:  # Looked at after `left` was, since leaving empties the segment.
             return self.exit.position or self._start.next_epoch(), left
         return segment.place(left)
 
-    def _next_segment(self, start: float) -> bool:
+    def _refill(self) -> None:
+        start = perf_counter()
+        try:
+            while not self.exit:
+                self.fetcher.finished(self._segment)
+                self._segment = self._segment._replace(items=[], nbytes=0)
+                if ending := self._segment.ending:
+                    if ending.error:
+                        # A traceback on the one kept here would hold the iterator.
+                        raise copy.copy(ending.error)
+                    self._finish()
+                else:
+                    self._next_segment(start)
+                    if self._segment.items:
+                        return
+            if self.source_closed and self.exit.position:  # This must not look like the epoch's end.
+                raise DistinputError("The distributed dataset, or its strategy, is closed.")
+            raise StopIteration
+        finally:
+            self._waited += perf_counter() - start if not self.exit else 0
+
+    def _next_segment(self, start: float) -> None:
         fetcher, timeout = self.fetcher, self.handout.link.timeout
         try:
-            segment = fetcher.segments.get(timeout=max(0, start + timeout - perf_counter()))
+            if not self._taken:
+                receive(fetcher.segments, self._taken, max(0, start + timeout - perf_counter()))
         except Empty:
             self.handout.link.check()
             raise StallError(f"Waited {timeout:g} s for a step. {diagnosis.of_stall(self.handout)}") from None
-        if isinstance(segment, BaseException):
-            fetcher.segments.put(segment)
-            raise segment
         with self._lock:
+            [segment] = self._taken or [None]
             if segment is None or self.exit:
-                return False
+                self._taken = []
+                return
+            if isinstance(segment, BaseException):
+                raise segment
+            fetcher.wake()
+            items, steps = iter(segment.items), self._steps + len(segment.items)
+            # With no call in between, at which Ctrl-C or a signal handler's checkpoint could come.
+            self._segment, self.items, self._taken, self._steps = segment, items, [], steps
             self._last = segment.steps[-2] if segment.items else self._last
-            self._steps += len(segment.items)
             self._dropped += segment.dropped
-            self._hold(segment)
-        fetcher.wake()
-        return True
 
     def _finish(self) -> None:
         if self._reader:  # Steps that were fetched early may lie past where another replica has left since.
@@ -134,11 +139,13 @@ class Reading:
 
     def _leave(self, finished: bool) -> None:
         with self._lock:
-            if self.exit:
+            if self.fetcher.stopped():  # Not `exit`, since Ctrl-C may have come in between.
                 return
-            self.exit = exit = Exit(self.turn, self._start, None if finished else self.position())
+            position = None if finished else self.position()
+            self.exit = exit = self.exit or Exit(self.turn, self._start, position)
             self._steps -= length_hint(self.items)
             self._segment.items.clear()  # in place, which ends the drafts too
+            self._taken = []
             self._ended = perf_counter()
         link, job, segments = self.handout.link, self.handout.job.id, self.fetcher.segments
 
@@ -146,7 +153,7 @@ class Reading:
             while not segments.empty():
                 segments.get()
             segments.put(None)
-            if not (finished and self._reader):
+            if exit.position or not self._reader:
                 link.ask("leave", job, self._reader, exit, self.unreported())
 
         segments.put(None)

@@ -21,6 +21,14 @@ class Exit(NamedTuple):
     position: Position | None
 
 
+class Consumed(NamedTuple):
+    """Of the latest turn. `position` is its checkpoint, or `None` while it is being read."""
+
+    turn: int
+    start: Position
+    position: Position | None
+
+
 def name_of(reader: Reader | None, readers: int = 1) -> str:
     if reader is None:
         return "the driver"
@@ -110,14 +118,19 @@ class Schedule:
         self.floor, self.turns = self.begun, {}
         self._forget_before(self.begun)
 
-    def consumed(self, reader: Reader | None) -> tuple[int, Position | None]:
-        """The latest turn, and the checkpoint of it; that is `None` while it is being read."""
+    def upcoming(self, reader: Reader | None, token: str | None) -> Position:
+        """Where the reader will start. With a `token`, it has asked to begin and has had no answer yet."""
+        has_begun = token is not None and self.tokens.get(reader) == token
+        return self.start_of(self.next_turn(reader) - has_begun)
+
+    def consumed(self, reader: Reader | None) -> Consumed:
         turn = self.next_turn(reader)
         if turn in self.starts:
-            return turn, self.starts[turn]
-        if self.last_exit is None or self.last_exit.turn != turn - 1:
-            return turn - 1, None
-        return turn - 1, self.last_exit.position or self.start_of(turn)
+            return Consumed(turn, self.starts[turn], self.starts[turn])
+        exit, position = self.last_exit, None
+        if exit and exit.turn == turn - 1:
+            position = exit.position or self.start_of(turn)
+        return Consumed(turn - 1, self.starts[turn - 1], position)
 
     def _stop(self, turn: int, stop: Stop) -> None:
         if turn not in self.stops or stop.step < self.stops[turn].step:

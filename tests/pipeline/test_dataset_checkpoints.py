@@ -4,9 +4,10 @@ import json
 import shutil
 
 import pytest
+from block_sizes import odd_blocks
 from pipelines import jitter, read_numbers, write_files
 from simulation import Simulation
-from support import leads_of_interrupting_saves
+from support import leads_of_interrupting_saves, read_through_ctrl_c
 
 import distinput as di
 
@@ -92,7 +93,7 @@ def test_each_step_is_saved_as_itself_across_thousands():
 
 def test_a_signal_handler_may_save_at_any_moment():
     iterator = iter(D.range(3000).batch(2))
-    assert leads_of_interrupting_saves(iterator) == {0, 1}
+    assert leads_of_interrupting_saves(iterator) == {0}
 
 
 @pytest.mark.parametrize("step", [7, 1234])
@@ -212,3 +213,11 @@ def test_an_interrupted_iterator_goes_on_where_it_was():
     with pytest.raises(KeyboardInterrupt):
         found.extend(iterator)
     assert found + list(iterator) == list(range(50))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ctrl_c_at_any_moment_loses_nothing(seed):
+    with odd_blocks(seed):
+        values, interrupts = read_through_ctrl_c(iter(D.range(300).map(abs)), seed)
+    assert values == list(range(300))
+    assert interrupts > 10

@@ -7,7 +7,7 @@ import random
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 import numpy as np
@@ -20,6 +20,7 @@ from support import (
     kill,
     numbers,
     pid_of,
+    read_through_ctrl_c,
     read_together,
     rows,
     write_numbers,
@@ -313,17 +314,77 @@ def test_a_function_that_never_builds_its_dataset_is_named(impatient):
         impatient.distribute_datasets_from_function(build_slowly)
 
 
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 @pytest.mark.parametrize("role", ["worker", "buffer"])
 def test_a_frozen_actor_is_named_and_nothing_is_lost(impatient, role):
     frozen_pid = pid_of(impatient, role, 1)
     with impatient.distribute_dataset(Dataset.range(400).map(lambda x: np.full(10_000, x)).batch(2)) as dist:
         iterator = iter(dist)
         steps = [next(iterator)]
-        os.kill(frozen_pid, signal.SIGSTOP)
-        try:
-            with pytest.raises(di.StallError, match=f"{role} 1 does not answer"):
-                steps.extend(iterator)
-        finally:
-            os.kill(frozen_pid, signal.SIGCONT)
+        with stopped(frozen_pid), pytest.raises(di.StallError, match=f"{role} 1 does not answer"):
+            steps.extend(iterator)
         steps.extend(retried(iterator))
     assert [value[0, 0] for step in steps for value in step.values] == list(range(400))
+
+
+@pytest.mark.parametrize("then", ["driver", "stream", "other epoch", "run"])
+def test_an_iter_that_stalls_has_consumed_nothing(impatient, then):
+    leader = pid_of(impatient, "buffer", 0)
+    with impatient.distribute_dataset(Dataset.range(20).batch(2)) as dist:
+        list(islice(dist, 4))
+        state = dist.state_dict()
+        dist.load_state_dict(state)
+        reader = dist.replica(0) if then == "stream" else dist
+        with stopped(leader), pytest.raises(di.StallError, match="buffer 0"):
+            iter(reader)
+        assert (reader.epoch, reader.state_dict()) == (0, state)
+        if then == "run":
+            assert impatient.run(lambda stream: len(list(retried(iter(stream)))), args=(dist,)).values == (
+                6,
+                6,
+            )
+            return
+        reader.set_epoch(5 if then == "other epoch" else 0)
+        iterators = [iter(reader), *([iter(dist.replica(1))] if then == "stream" else [])]
+        assert {len(list(retried(each))) for each in iterators} == {10 if then == "other epoch" else 6}
+
+
+def test_a_save_between_epochs_does_not_need_the_actors(strategies):
+    strategy = strategies(1, 1)
+    leader = pid_of(strategy, "buffer", 0)
+    with strategy.distribute_dataset(Dataset.range(20).batch(2)) as dist:
+        for reader in (dist, dist.replica(0)):
+            list(reader)
+            state = dist.state_dict()
+            with stopped(leader):
+                assert reader.state_dict() == state
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["stream", "to_torch"])
+def test_ctrl_c_in_next_loses_nothing(ray_session, wrapped):
+    wrap = pytest.importorskip("torch") and di.to_torch if wrapped else iter
+    dataset = Dataset.range(2000).map(lambda x: np.full(4000, x)).batch(1)
+    with di.Strategy(buffer_bytes=1 << 20, timeout=20) as strategy:
+        iterator = iter(wrap(strategy.distribute_dataset(dataset).replica(0)))
+        values, interrupts = read_through_ctrl_c(iterator, seed=0)
+        assert [int(value[0, 0]) for value in values] == list(range(2000))
+        assert interrupts > 100
+
+
+def test_ctrl_c_at_an_epochs_end_loses_no_epoch_and_leaves_no_thread(ray_session):
+    with di.Strategy(timeout=20) as strategy:
+        dist = strategy.distribute_dataset(Dataset.range(6).batch(2))
+        for epoch in range(150):
+            iterator = iter(dist if epoch % 2 else dist.replica(0))
+            assert len(read_through_ctrl_c(iterator, seed=epoch)[0]) == 3
+            iterator.close()
+        assert dist.epoch == 150
+        eventually(lambda: "distinput-fetcher" not in {thread.name for thread in threading.enumerate()})

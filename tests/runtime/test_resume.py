@@ -3,7 +3,16 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from support import Tally, frozen, leads_of_interrupting_saves, numbers, read_together, rows, write_numbers
+from support import (
+    Tally,
+    at_each_signal_point,
+    frozen,
+    leads_of_interrupting_saves,
+    numbers,
+    read_together,
+    rows,
+    write_numbers,
+)
 
 import distinput as di
 from distinput.pipeline import checkpoint
@@ -94,7 +103,38 @@ def test_a_state_after_closing_has_what_streams_read(ray_session, dataset, close
 
 def test_a_signal_handler_may_save_at_any_moment(strategies):
     with strategies(4, 2).distribute_dataset(Dataset.range(40_000).map(abs).batch(8)) as dist:
-        assert leads_of_interrupting_saves(iter(dist)) == {0, 1}
+        assert leads_of_interrupting_saves(iter(dist)) == {0}
+
+
+def place(saver):
+    saved = json.loads(saver.state_dict()["state"])
+    return saved["epoch"], saved["step"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["driver", "stream"])
+def test_a_signal_handler_may_save_while_an_epoch_begins(strategies, stream):
+    with strategies(1, 1).distribute_dataset(Dataset.range(40).batch(8)) as dist:
+        reader = dist.replica(0) if stream else dist
+        for epoch in range(3):
+            places = set()
+            with at_each_signal_point(lambda: places.add(place(reader))):  # noqa: B023
+                iterator = iter(reader)
+            assert places == {(epoch, 0)}
+            assert len(list(iterator)) == 5
+
+
+@pytest.mark.parametrize("restore", ["load_state_dict", "set_epoch"])
+def test_steps_go_on_from_a_restore_after_a_peek(strategies, restore):
+    with strategies(1, 1).distribute_dataset(Dataset.range(10).batch(2)) as dist:
+        stream = dist.replica(0)
+        steps = stream.steps()
+        next(steps)
+        start, first = (steps.state_dict(), 2) if restore == "load_state_dict" else (3, 0)
+        next(steps)
+        getattr(stream, restore)(start)
+        assert next(steps).value[0] == first
+        getattr(stream, restore)(start)
+        assert [step.value[0] for step in steps] == list(range(first, 10, 2))
 
 
 @pytest.mark.parametrize("topology", [(4, 2), (3, 3)], ids=["same", "other"])
@@ -127,10 +167,6 @@ def test_a_state_follows_whatever_ends_a_loop_midway(strategies):
             dist.load_state_dict(start)
             iterator = iter(dist)
             return iterator, [(dist.state_dict(), iterator.state_dict()) for _ in islice(iterator, 700)][-1]
-
-        def place(saver):
-            saved = json.loads(saver.state_dict()["state"])
-            return saved["epoch"], saved["step"]
 
         iterator, states = midway()
         iterator.close()
