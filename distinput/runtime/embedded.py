@@ -12,6 +12,7 @@ import logging
 import os
 import secrets
 import selectors
+import shlex
 import shutil
 import signal
 import socket
@@ -38,6 +39,10 @@ _MAX_PRESTARTED_WORKERS = 8
 _PRINT_DELAY = 0.3  # Seconds in which Ray forwards an actor's output.
 _STOP_TIMEOUT = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
+_UNBLOCK_AND_EXEC = (
+    "import os, signal, sys; signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]); "
+    "os.execvp(sys.argv[1], sys.argv[1:])"
+)
 
 
 @dataclass(frozen=True)
@@ -169,7 +174,7 @@ def _start_embedded(undo: ExitStack, timeout: float) -> None:
 
 
 def _stop(keeper: subprocess.Popen[bytes]) -> None:
-    keeper.terminate()
+    keeper.send_signal(signal.SIGUSR2)
     with suppress(subprocess.TimeoutExpired):
         keeper.wait(_STOP_TIMEOUT)
     keeper.kill()  # Ray's daemons die with it.
@@ -268,7 +273,11 @@ atexit.register(_teardown.close)
 
 def _keep_node(folder: str, driver_pid: str) -> None:
     """The keeper process: run a Ray node until the driver ends it or dies, then remove every trace."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGUSR2, lambda *_: sys.exit())
+    # Job schedulers warn every process with SIGTERM, and Ray ends a driver whose node has gone, before
+    # it could save. The daemons inherit the mask; the handler is for threads that imports have started.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay ours to find.
     report = os.dup(1)
@@ -281,7 +290,7 @@ def _keep_node(folder: str, driver_pid: str) -> None:
     except Exception:
         logging.exception("The embedded Ray failed.")
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         _kill_descendants()
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
@@ -313,7 +322,8 @@ def _start_node(folder: str) -> str:
 
     sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]  # Slow, and of no use here.
     raylet_flags = {
-        "--dashboard_agent_command": "sh -c cat",  # The raylet insists on one; this idles until it ends.
+        # The raylet insists on one, and ends with it. This idles; a shell may drop the mask.
+        "--dashboard_agent_command": """sh -c 'trap "" TERM; cat'""",
         # At four times this many workers, Ray prints a warning; actors that ask for no CPU soon get there.
         "--maximum_startup_concurrency": 256,
         "--num_prestart_python_workers": min(os.cpu_count() or 1, _MAX_PRESTARTED_WORKERS),
@@ -323,6 +333,12 @@ def _start_node(folder: str) -> str:
     def start_with_flags(command: list[str], *args: Any, **kwargs: Any) -> Any:
         for flag, value in raylet_flags.items():
             command = [f"{flag}={value}" if word.startswith(f"{flag}=") else word for word in command]
+        # User code must be able to `terminate()` its children, so actors do not keep the mask.
+        flag, unblock = (
+            "--python_worker_command=",
+            shlex.join([sys.executable, "-PS", "-c", _UNBLOCK_AND_EXEC]),
+        )
+        command = [word.replace(flag, f"{flag}{unblock} ", 1) for word in command]
         return start_process(command, *args, **kwargs)
 
     vars(services)["start_ray_process"] = start_with_flags

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import threading
 import time
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -151,6 +152,13 @@ def test_leaving_in_any_way_leaves_nothing(ray_session):
     assert shared_bytes([psutil.Process().pid]) <= held
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 DRIVER = """
     import numpy as np, distinput as di
     with di.Strategy(2, 2) as strategy:
@@ -176,16 +184,49 @@ def test_an_ended_driver_leaves_no_process(how):
         driver.send_signal(how)
         output, errors = driver.communicate(timeout=60)
 
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     assert len(family) > 6
-    eventually(lambda: not any(map(alive, family)))
+    eventually(lambda: not any(map(is_alive, family)))
     assert output == ""
     assert errors.endswith("KeyboardInterrupt\n") if how == signal.SIGINT else errors == ""
+
+
+PREEMPTED = """
+    import signal, subprocess, numpy as np, distinput as di
+
+    def end_a_child():
+        child = subprocess.Popen(["sleep", "60"])
+        child.terminate()
+        return child.wait(10)
+
+    warned_at = []
+    signal.signal(signal.SIGTERM, lambda *_: warned_at.append(number))
+    with di.Strategy(2, 2, buffer_bytes=4 << 20, timeout=60) as strategy:
+        assert strategy.run(end_a_child).values == (-signal.SIGTERM,) * 2
+        rows = di.Dataset.range(1 << 30).map(lambda x: np.full(9_999, x))
+        dist = strategy.distribute_dataset(rows.batch(2))
+        for number, step in enumerate(dist):
+            assert step.values[0][0, 0] == 2 * number
+            if number == 50:
+                print("training", flush=True)
+            if warned_at and number > warned_at[0] + 500:  # well past what was buffered
+                break
+        assert f'"step":{number + 1},' in dist.state_dict()["state"]
+        print("saved")
+"""
+
+
+def test_a_trainer_can_go_on_after_sigterm_to_every_process():
+    command = [sys.executable, "-c", textwrap.dedent(PREEMPTED)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as driver:
+        assert driver.stdout.readline() == "training\n"
+        family = psutil.Process(driver.pid).children(recursive=True)
+        for process in (driver, *family):
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        output, _ = driver.communicate(timeout=90)
+    assert driver.returncode == 0
+    assert "saved" in output.splitlines()
+    eventually(lambda: not any(map(is_alive, family)))
 
 
 TRAINER = """

@@ -379,6 +379,7 @@ def test_ctrl_c_in_next_loses_nothing(ray_session, wrapped):
         assert interrupts > 100
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # half-made objects
 def test_ctrl_c_at_an_epochs_end_loses_no_epoch_and_leaves_no_thread(ray_session):
     with di.Strategy(timeout=20) as strategy:
         dist = strategy.distribute_dataset(Dataset.range(6).batch(2))
