@@ -133,6 +133,10 @@ class DeviceBuffer(Restartable[Installed]):
             await self._update(job, lambda schedule: schedule.leave(reader, exit))
         return installed.schedule.stops.get(exit.turn)
 
+    async def confirm(self, job: str, reader: Reader | None, exit: Exit) -> None:
+        await self._left(job, reader, exit)
+        await self.saved()
+
     async def set_start(self, job: str, reader: Reader | None, exit: Exit | None, start: Position) -> None:
         await self._left(job, reader, exit)
         await self._update(job, lambda schedule: schedule.set_start(reader, start), durable=True)

@@ -4,6 +4,7 @@ import copy
 import logging
 import threading
 import weakref
+from contextlib import suppress
 from operator import length_hint
 from queue import Empty
 from time import perf_counter
@@ -30,6 +31,7 @@ class Reading:
         self.handout, self.turn, start = assignment.handout, assignment.turn, assignment.start
         self.exit: Exit | None = None
         self.source_closed = False
+        self._is_confirmed = False
         self._reader = assignment.reader
         self._start = start
         self._segment = Segment([], [start.step], start, [])
@@ -66,6 +68,14 @@ class Reading:
     def close(self) -> None:
         """Leave the turn where it is. Safe in any thread, and in a finalizer."""
         self._leave(finished=False)
+
+    def confirm_exit(self) -> None:
+        """Make sure that the driver has it, for a reader that may not be there to tell a new buffer."""
+        if self.exit and not self._is_confirmed:
+            self._is_confirmed = True
+            self.fetcher.thread.join()
+            with suppress(DistinputError):
+                self.handout.link.ask("confirm", self.handout.job.id, self._reader, self.exit)
 
     def unreported(self) -> Timing:
         with self._lock:

@@ -138,8 +138,7 @@ class Replica:
             return Failed.of(error, f"replica {self._context.replica_id}"), 0.0
         finally:
             for reading in readings():
-                if reading.exit:  # The schedule must know where it left before the driver asks.
-                    reading.fetcher.thread.join()
+                reading.confirm_exit()
         seconds = perf_counter() - all_reduce_seconds[0] - start
         return Parked(ray.put([result]), 0) if far and size_of(result) > _PARK_BYTES else result, seconds
 

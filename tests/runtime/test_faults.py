@@ -133,6 +133,27 @@ def test_chaos(strategies, dataset):
     assert min(epochs) >= 20
 
 
+@pytest.mark.parametrize("steps", [3, None], ids=["left", "finished"])
+def test_where_a_run_ended_outlives_the_first_buffer(ray_session, monkeypatch, steps):
+    def read(stream):
+        list(islice(stream, steps))
+        return stream.state_dict()
+
+    def slow_to_copy(link, method, *arguments, **options):
+        time.sleep(0.5 * (method == "changes"))
+        return ask(link, method, *arguments, **options)
+
+    ask = crew.Link.ask
+    monkeypatch.setattr(crew.Link, "ask", slow_to_copy)
+    with di.Strategy(2, 1) as strategy:
+        leader = pid_of(strategy, "buffer", 0)
+        dist = strategy.distribute_dataset(Dataset.range(100).batch(10))
+        for _ in range(2):
+            state = strategy.run(read, args=(dist,)).values[0]
+        os.kill(leader, signal.SIGKILL)
+        assert (dist.epoch, dist.state_dict()) == (2, state)
+
+
 def die_at_520(x):
     if x == 520:
         os.kill(os.getpid(), signal.SIGKILL)
