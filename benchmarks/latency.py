@@ -1,5 +1,6 @@
 """The `latency` section: waiting, start-up, restarts, and what checkpoints and stats cost."""
 
+import math
 import os
 import statistics
 from collections import defaultdict
@@ -59,7 +60,7 @@ CHECKS = {
         markdown.duration,
     ),
     "state_dict": Check(
-        "Time in a `state_dict()` at every step, over the time of the same epochs without it",
+        "Time in a `state_dict()` at every step, over the time of as many epochs without it, taken by turns",
         0.05,
         markdown.percent,
     ),
@@ -157,9 +158,9 @@ def checkpoint_cost(workload: Workload) -> dict[str, float]:
     """The calls are timed, since whole epochs differ by more than they cost."""
     with _distributed(workload.dataset()) as dist:
         epochs, _ = fill_sample(on_driver(None, dist), _SAMPLE_SECONDS)
-        plain, calls, spent = 0.0, 0, 0.0
+        plain, calls, spent, run = 0.0, 0, 0.0, math.ceil(epochs / _TURNS)
         for _ in range(min(epochs, _TURNS)):  # by turns, since the machine's speed drifts
-            plain += seconds_of(on_driver(None, dist), run := -(-epochs // _TURNS))
+            plain += seconds_of(on_driver(None, dist), run)
             for _ in range(run):
                 for _ in dist:
                     start, ready = perf_counter(), perf_counter()

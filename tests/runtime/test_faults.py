@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import psutil
@@ -28,6 +28,7 @@ from support import (
 
 import distinput as di
 from distinput.runtime import crew
+from distinput.runtime.local_calls import LocalCall
 
 Dataset = di.Dataset
 
@@ -172,19 +173,18 @@ def test_used_up_restarts_say_what_was_being_read(ray_session, tmp_path, max_res
         assert dist.state_dict() == last
 
 
-def pause_supervisor(monkeypatch):
-    """Readers then find an actor dead before anyone has said why."""
+@pytest.mark.parametrize(
+    ("role", "who"),
+    [*product(["worker", "buffer"], ["driver", "stream"]), ("worker", "stream on another machine")],
+)
+def test_a_reader_that_is_first_to_find_an_actor_dead_is_told_why(ray_session, monkeypatch, role, who):
     give_up = crew.Crew._give_up
     monkeypatch.setattr(crew.Crew, "_give_up", lambda *arguments: (time.sleep(1), give_up(*arguments)))
-
-
-@pytest.mark.parametrize("role", ["worker", "buffer"])
-@pytest.mark.parametrize("pickled", [False, True], ids=["driver", "stream"])
-def test_a_reader_that_is_first_to_find_an_actor_dead_is_told_why(ray_session, monkeypatch, role, pickled):
-    pause_supervisor(monkeypatch)
+    if who == "stream on another machine":
+        monkeypatch.setattr(LocalCall, "send", lambda *_: None)
     with di.Strategy(2, 2, max_restarts=0) as strategy:
         dist = strategy.distribute_dataset(Dataset.range(100).batch(2))
-        reader = pickle.loads(pickle.dumps(dist.replica(0))) if pickled else dist
+        reader = dist if who == "driver" else pickle.loads(pickle.dumps(dist.replica(0)))
         next(iter(reader))
         state = reader.state_dict()
         reader._handout.specs.clear()  # so that worker 0 is asked
