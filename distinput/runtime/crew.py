@@ -161,11 +161,11 @@ class Crew:
             raise
 
     def schedule_of(self, job: Job) -> Schedule:
-        """As it is now, or as it was when the actors went."""
-        self.update_schedules()
+        """This process's copy, which may be a moment behind."""
         return Schedule.of(job, self._schedules.get(job.id))
 
     def update_schedules(self) -> None:
+        """Wait for the copies to catch up, if the actors are still there."""
         if ray.is_initialized():
             with suppress(DistinputError):
                 answers([self.link.call("buffer", 0, "saved")()])

@@ -85,9 +85,11 @@ class Readable(Saveable):
         self._loaded: Position | None = None  # set since `_latest` began
         self._token: str | None = None  # of a `begin` that is under way, or that stalled
         self._closed = False
+        self._is_shared = False  # whether a copy or a stream may have read too
         self._draft = NO_DRAFT
 
     def __getstate__(self) -> dict[str, Any]:
+        self._is_shared = True
         if self._lease:
             self._lease.keep()
         return {"handout": self._handout, "reader": self._reader}
@@ -247,6 +249,7 @@ class DistributedDataset(Readable):
         reader = check_index("reader", reader, self._handout.job.readers)
         if self._token:  # The streams are to have the epoch that a stalled `iter()` began.
             self._set_start(self._upcoming())
+        self._is_shared = True
         return ReplicaStream(self._handout, (replica_id, reader), self._lease)
 
     def stats(self) -> stats.Stats:
@@ -266,7 +269,7 @@ class DistributedDataset(Readable):
         """Stop reading, and free what the workers hold. Values that were yielded stay valid."""
         end_readings(self._handout.job.id)
         if self._owner and not self._closed:
-            self._last_schedule = self._owner.crew.schedule_of(self._handout.job)
+            self._last_schedule = self._schedule(self._owner.crew)
             self._owner.crew.remove(self._handout.job.id)
         self._closed = True
 
@@ -279,11 +282,16 @@ class DistributedDataset(Readable):
     def _ask_consumed(self) -> Consumed:
         if self._owner is None:
             return super()._ask_consumed()
-        # Streams may have read on since this object last did, and this copy outlasts the actors.
-        schedule = self._last_schedule or self._owner.crew.schedule_of(self._handout.job)
+        return (self._last_schedule or self._schedule(self._owner.crew)).consumed(None)
+
+    def _schedule(self, crew: Crew) -> Schedule:
+        """The driver's copy: it knows what streams have read, and outlasts the actors."""
+        if self._is_shared:
+            crew.update_schedules()
+        schedule = crew.schedule_of(self._handout.job)
         if self._latest and self._latest.exit:
             schedule.leave(None, self._latest.exit)
-        return schedule.consumed(None)
+        return schedule
 
 
 def _values(values: list[list[Nest]], rows: np.ndarray, counts: list[Any]) -> list[Nest]:
