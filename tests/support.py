@@ -120,13 +120,20 @@ def kill(strategy, role, number):
     os.kill(pid_of(strategy, role, number), signal.SIGKILL)
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def actor_processes():
     """The workers, buffers and replicas that descend from this process."""
     found = set()
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             if process.name().startswith(("ray::InputWork", "ray::DeviceBuf", "ray::Replica")):
-                found |= {process} if process.status() != psutil.STATUS_ZOMBIE else set()
+                found |= {process} if is_alive(process) else set()
     return found
 
 

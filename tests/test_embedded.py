@@ -14,6 +14,7 @@ from pathlib import Path
 import namespaces
 import psutil
 import pytest
+from support import is_alive
 
 PRELUDE = """
 import json, os, signal, sys, threading, time
@@ -208,16 +209,10 @@ def test_a_killed_driver_leaves_nothing(driver, environment, home):
         shared = {area.path for p in processes for area in p.memory_maps() if "/dev/shm/" in area.path}
         process.kill()
 
-    def is_running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     deadline = time.monotonic() + 10
-    while any(map(is_running, processes)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(processes) > 3 and not any(map(is_running, processes))
+    assert len(processes) > 3 and not any(map(is_alive, processes))
     assert not list(home.iterdir())
     assert shared and not any(map(os.path.exists, shared))
 

@@ -17,15 +17,13 @@ from distinput.errors import DistinputError, WorkerError
 from distinput.runtime.crew import actor_options, remote_class, start_grace, unscheduled
 from distinput.runtime.distributed import DistributedDataset
 from distinput.runtime.failed import Failed
-from distinput.runtime.link import CLOSED, Link, finished, result_of
+from distinput.runtime.link import ANSWER_SECONDS, CLOSED, Link, finished, result_of
 from distinput.runtime.local_calls import ConnectionLost
 from distinput.runtime.messages import Part
 from distinput.runtime.parked import OutOfReach, Parked, ParkedPerReplica, opened, unparked
 from distinput.runtime.parts import Loader
 from distinput.runtime.replica import Outcome, Replica, substitute
 from distinput.values import PerReplica
-
-_CAUSE_SECONDS = 2.0
 
 
 class Replicas:
@@ -165,7 +163,7 @@ class Replicas:
                 outcome = result_of(ref) or ray.get(kept.remote(run))
             except ConnectionLost:
                 with suppress(TimeoutError):  # Ray's error says why, but a forked child can hold it up.
-                    ray.get(kept.remote(run), timeout=_CAUSE_SECONDS)
+                    ray.get(kept.remote(run), timeout=ANSWER_SECONDS)
                 raise
         except RayActorError as error:
             self._link.check()

@@ -18,6 +18,7 @@ from support import (
     actor_processes,
     eventually,
     inside,
+    is_alive,
     numbers,
     pid_of,
     read_together,
@@ -150,13 +151,6 @@ def test_leaving_in_any_way_leaves_nothing(ray_session):
     del _
     gc.collect()
     assert shared_bytes([psutil.Process().pid]) <= held
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 DRIVER = """
