@@ -18,7 +18,7 @@ from benchmarks.settings import Results, Settings, scaled
 from benchmarks.timing import epoch_seconds, fill_sample, seconds_of
 from benchmarks.ways import on_driver
 from benchmarks.workloads import REPLICAS, WORKERS, Workload
-from distinput.runtime import embedded
+from distinput.runtime.cluster import embedded
 
 _SAMPLE_SECONDS = 1.0
 _STATS_CALLS = 100

@@ -60,7 +60,7 @@ def tf_distribute(workload: Workload) -> Epoch:
 def ray_data(workload: Workload) -> Epoch:
     import ray.data
 
-    from distinput.runtime import embedded
+    from distinput.runtime.cluster import embedded
 
     if workload.name == "examples":
         raise NotImplementedError

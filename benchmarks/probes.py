@@ -10,12 +10,12 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from distinput.pipeline.meter import Meter
-from distinput.runtime import worker
-from distinput.runtime.feeder import Feeder
-from distinput.runtime.local_calls import LocalCall
+from distinput.pipeline.core.meter import Meter
+from distinput.runtime.actors import worker
+from distinput.runtime.actors.feeder import Feeder
+from distinput.runtime.client.reader import Reading
 from distinput.runtime.metrics import Gauges
-from distinput.runtime.reading import Reading
+from distinput.runtime.transport.local_calls import LocalCall
 
 _KEEPERS_OF_STATS = [
     (Meter, "stage"),

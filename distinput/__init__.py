@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from distinput.devices import DeviceSpec, InputWorkers, ReplicaDeviceMap, WorkerDeviceMap
 from distinput.errors import (
     CheckpointError,
     DataError,
@@ -28,23 +27,24 @@ from distinput.ragged import Ragged
 from distinput.sharding.context import InputContext
 from distinput.sharding.planner import auto_shard
 from distinput.spec import ArraySpec
+from distinput.tf_compat.devices import DeviceSpec, InputWorkers, ReplicaDeviceMap, WorkerDeviceMap
 from distinput.values import PerReplica, ReplicaStep
 
 if TYPE_CHECKING:
-    from distinput.runtime.distributed import DistributedDataset, ReplicaStream
-    from distinput.runtime.multi_device import MultiDeviceIterator
-    from distinput.runtime.replica import get_replica_context
+    from distinput.runtime.dataset import DistributedDataset, ReplicaStream
+    from distinput.runtime.replicas.actor import get_replica_context
     from distinput.runtime.strategy import Strategy
+    from distinput.tf_compat.multi_device import MultiDeviceIterator
 
 __version__ = "0.3.0"
 
 # These need Ray, which is imported when the first of them is used.
 _RUNTIME = {
-    "DistributedDataset": "distributed",
-    "ReplicaStream": "distributed",
-    "MultiDeviceIterator": "multi_device",
-    "get_replica_context": "replica",
-    "Strategy": "strategy",
+    "DistributedDataset": "runtime.dataset",
+    "ReplicaStream": "runtime.dataset",
+    "MultiDeviceIterator": "tf_compat.multi_device",
+    "get_replica_context": "runtime.replicas.actor",
+    "Strategy": "runtime.strategy",
 }
 
 __all__ = [
@@ -86,7 +86,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _RUNTIME:
         raise AttributeError(f"module 'distinput' has no attribute {name!r}")
-    return getattr(import_module(f"distinput.runtime.{_RUNTIME[name]}"), name)
+    return getattr(import_module(f"distinput.{_RUNTIME[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,9 +9,9 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from distinput.errors import check_int
 from distinput.pipeline.dataset import Dataset
-from distinput.runtime.distributed import DistributedDataset, ReplicaStream
-from distinput.runtime.failed import Failed
+from distinput.runtime.dataset import DistributedDataset, ReplicaStream
 from distinput.runtime.strategy import Strategy
+from distinput.runtime.transport.failed import Failed
 
 __all__ = ["get_stream"]
 

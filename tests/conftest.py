@@ -19,7 +19,7 @@ _LIVE_STRATEGIES = 4
 @pytest.fixture(scope="session")
 def ray_session():
     """Keeps one embedded Ray running, so that each strategy need not start its own."""
-    from distinput.runtime import embedded
+    from distinput.runtime.cluster import embedded
 
     embedded.acquire()
     yield

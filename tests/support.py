@@ -108,8 +108,8 @@ def read_through_ctrl_c(iterator, seed):
 
 def inside(strategy, role, number, fn):
     """What `fn(actor)` returns in one of the strategy's actors."""
-    link = strategy._crew.link
-    return link.get([lambda: link.actor(role, number).__ray_call__.remote(fn)], str)[0]
+    client = strategy._supervisor.client
+    return client.get([lambda: client.actor(role, number).__ray_call__.remote(fn)], str)[0]
 
 
 def pid_of(strategy, role, number):

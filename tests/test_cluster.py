@@ -21,7 +21,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import distinput as di
-from distinput.runtime import embedded
+from distinput.runtime.cluster import embedded
 
 ROWS, ROW_BYTES, BATCH = 1021, 32 << 10, 32
 EPOCH_BYTES = ROWS * ROW_BYTES

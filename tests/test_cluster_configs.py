@@ -101,7 +101,7 @@ def test_distinput_is_installed_from_the_checkout(name):
 
 DRIVER = """
 import psutil, ray
-from distinput.runtime import embedded
+from distinput.runtime.cluster import embedded
 
 embedded.acquire()
 assert len(ray.nodes()) == 3 and ray.cluster_resources()["input"] == 2

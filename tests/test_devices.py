@@ -3,7 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from distinput.devices import DeviceSpec, InputWorkers, ReplicaDeviceMap, WorkerDeviceMap, device_positions
+from distinput.tf_compat.devices import (
+    DeviceSpec,
+    InputWorkers,
+    ReplicaDeviceMap,
+    WorkerDeviceMap,
+    device_positions,
+)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ PRELUDE = """
 import json, os, signal, sys, threading, time
 import psutil, pytest, ray
 from distinput.errors import DistinputError, StallError
-from distinput.runtime import embedded
+from distinput.runtime.cluster import embedded
 
 @ray.remote(num_cpus=0)
 class Actor:
@@ -112,7 +112,7 @@ def test_listens_on_loopback_only_and_wants_its_token(run):
 
         address = embedded.address()
         assert len(address.token) == 64 and address.token not in repr(address)
-        join = "import pickle, sys, distinput.runtime.embedded as e; e.join(pickle.load(sys.stdin.buffer))"
+        join = f"import pickle, sys, {embedded.__name__} as e; e.join(pickle.load(sys.stdin.buffer))"
         guess = pickle.dumps(dataclasses.replace(address, token="wrong"))
         refused = subprocess.run([sys.executable, "-c", join], input=guess, capture_output=True)
         assert b"AuthenticationError" in refused.stderr, refused.stderr
@@ -246,7 +246,8 @@ def test_the_users_own_ray_is_used_and_left_alone(machine, driver, home):
 
         def session_of_another_driver(**variables):
             source = (
-                "import distinput.runtime.embedded as e, ray; e.acquire(); print(e.address().session);"
+                "import distinput.runtime.cluster.embedded as e, ray; e.acquire();"
+                "print(e.address().session);"
                 "e.release(); assert not ray.is_initialized()"
             )
             return check_output([sys.executable, "-c", source], env=os.environ | variables).decode()

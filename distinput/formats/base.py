@@ -3,12 +3,12 @@
 import errno
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 from distinput.nest import Nest
 
 
@@ -22,6 +22,12 @@ class Records(NamedTuple):
 
     data: list[Nest] | Nest
     positions: np.ndarray
+
+
+class RowGroup(NamedTuple):
+    start: int  # a position
+    stop: int
+    nbytes: int  # about, once it is read
 
 
 class BadRecord(Exception):
@@ -57,6 +63,8 @@ class Format(ABC):
     """
 
     name: str  # of the `Dataset` method, such as "from_csv"
+    aligns_exactly = False  # whether `align` always finds a true boundary, and not just a likely one
+    block_bytes = 1 << 20  # about how much `read` holds at once; less in a copy that reads beside many others
 
     def prepare(self, files: tuple[File, ...]) -> None:  # noqa: B027
         """Settle what all files must share, such as the schema, so that every worker agrees on it.
@@ -75,6 +83,21 @@ class Format(ABC):
     def can_cut(self, file: File) -> bool:
         """Whether reading can begin in the middle of `file` without reading what comes before."""
         return not file.compression
+
+    def row_groups(self, file: File) -> Sequence[RowGroup] | None:
+        """The runs that `file` is stored in, if it has such. Reads nothing: `prepare` has found them."""
+        return None
+
+    def boundary(self, file: File, byte: int) -> int:
+        """Like `align`, but proven, if need be by walking the file from its start."""
+        return self.align(file, byte)
+
+    def expect(self, file: File, start: int, stop: int | None) -> object:
+        """Begin to fetch what a `read` will soon want, for as long as the result is held.
+
+        `start` and `stop` are as for `read`, or are bytes that are yet to be aligned. It never waits.
+        """
+        return file.expect([(start, stop)])
 
     def pieces(self, file: File) -> float:
         """How many readers `file` can keep busy."""

@@ -16,7 +16,7 @@ from distinput.formats import csv_cells
 from distinput.formats.arrow import columns_of
 from distinput.formats.base import BadRecord, Records
 from distinput.formats.csv_quotes import Quotes
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.lines import MAX_RECORD_BYTES, PROBE_BYTES, Chunk, LineFormat, decode, line_ends
 from distinput.formats.tables import TableFormat, check_names, spread

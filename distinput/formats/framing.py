@@ -13,7 +13,7 @@ from itertools import islice, pairwise
 from typing import IO
 
 from distinput.formats.base import BadRecord, Misread
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 
 MAX_RECORD_BYTES = 1 << 30
 BLOCK_BYTES = 1 << 20

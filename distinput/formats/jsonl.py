@@ -15,7 +15,7 @@ import pyarrow.json
 
 from distinput.formats.arrow import columns_of, is_list
 from distinput.formats.base import BadRecord, Records
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.lines import Chunk, LineFormat, decode
 from distinput.formats.tables import TableFormat, spread

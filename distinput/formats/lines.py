@@ -9,8 +9,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from distinput.formats.base import BadRecord, Format, Misread
-from distinput.formats.files import File
-from distinput.formats.streams import DecodedStream, pieces_of, read_until_failure
+from distinput.formats.io.files import File
+from distinput.formats.io.streams import DecodedStream, pieces_of, read_until_failure
 
 MAX_RECORD_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 20

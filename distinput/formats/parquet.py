@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from distinput.formats.arrow import columns_of, stored_type
 from distinput.formats.base import BadRecord, Records
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.partitions import partition_type, partition_values
 from distinput.formats.tables import TableFormat, spread

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from distinput.errors import DataError
 from distinput.formats.arrow import fill_scalar, is_list, spec_of_schema, stored_type
 from distinput.formats.base import BadRecord, Format
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 from distinput.nest import Nest
 
 SAMPLE_FILES = 8

@@ -7,7 +7,6 @@ from typing import IO, Any
 import numpy as np
 
 from distinput.formats.base import BadRecord, Format, Misread, Records
-from distinput.formats.files import File
 from distinput.formats.framing import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
@@ -17,6 +16,7 @@ from distinput.formats.framing import (
     too_large,
     unreadable,
 )
+from distinput.formats.io.files import File
 from distinput.formats.tar_members import FRAMING, Member, members
 
 _REMEMBERED_KEYS = 4096

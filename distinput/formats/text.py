@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distinput.formats.base import BadRecord, Records
-from distinput.formats.files import File
+from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.lines import Chunk, LineFormat, decode
 from distinput.spec import ArraySpec

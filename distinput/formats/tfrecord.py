@@ -9,7 +9,6 @@ import numpy as np
 
 from distinput.formats.base import BadRecord, Format, Records
 from distinput.formats.feature import Feature, check_features
-from distinput.formats.files import File
 from distinput.formats.framing import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
@@ -22,7 +21,8 @@ from distinput.formats.framing import (
     unreadable,
 )
 from distinput.formats.gather import gather_fixed
-from distinput.formats.streams import read_until_failure
+from distinput.formats.io.files import File
+from distinput.formats.io.streams import read_until_failure
 from distinput.nest import Nest
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec

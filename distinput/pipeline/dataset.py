@@ -10,17 +10,19 @@ import numpy as np
 
 from distinput import nest
 from distinput.errors import check_index, check_int
-from distinput.formats.base import Format
-from distinput.formats.files import find_files
 from distinput.nest import Nest
-from distinput.pipeline import columns, combine, dropping, functions, grouping, nested, order, sources
-from distinput.pipeline.bucket import Bucket
-from distinput.pipeline.cache import Cache
-from distinput.pipeline.collate import KeepRagged, Pad, Stack
-from distinput.pipeline.explain import explain
-from distinput.pipeline.file_source import FileRecords, Files
+from distinput.pipeline.core import columns
+from distinput.pipeline.core.collate import KeepRagged, Pad, Stack
+from distinput.pipeline.core.explain import explain
+from distinput.pipeline.core.node import Node, Seed, is_endless
+from distinput.pipeline.file_sources import FileSources
 from distinput.pipeline.iterator import DatasetIterator
-from distinput.pipeline.node import Node, Seed, is_endless
+from distinput.pipeline.ops import combine, dropping, functions, grouping, mix, nested, order, sources
+from distinput.pipeline.ops.bucket import Bucket
+from distinput.pipeline.ops.cache import Cache
+from distinput.pipeline.ops.pack import Pack
+from distinput.pipeline.ops.shuffle import Shuffle
+from distinput.pipeline.ops.window import Window
 from distinput.pipeline.options import (
     AUTOTUNE,
     INFINITE_CARDINALITY,
@@ -28,14 +30,11 @@ from distinput.pipeline.options import (
     UNKNOWN_CARDINALITY,
     AutoShardPolicy,
 )
-from distinput.pipeline.pack import Pack
-from distinput.pipeline.window import Window
 
 Fn = Callable[..., Any]
-Storage = dict[str, Any] | None
 
 
-class Dataset:
+class Dataset(FileSources):
     """An immutable, lazy pipeline. Start with one of the static methods; each `iter()` is the next epoch."""
 
     def __init__(self, plan: Node):
@@ -43,7 +42,7 @@ class Dataset:
             raise TypeError("Make a Dataset with one of its sources, such as Dataset.from_tensor_slices.")
         if plan.exact:
             _ = plan.spec  # What can be checked without running anything fails here, where it was written.
-        self.plan = plan
+        super().__init__(plan)
         self._epoch = 0
 
     # Sources
@@ -68,17 +67,6 @@ class Dataset:
         return Dataset(sources.Slices.of(value, "from_tensor_slices"))
 
     @staticmethod
-    def from_npy(path: str | os.PathLike[str]) -> "Dataset":
-        """The rows of a local `.npy` file, memory-mapped."""
-        files = find_files(path, None)
-        if len(files) > 1 or not files[0].is_local:
-            raise ValueError("from_npy maps one local file. Join several with concatenate.")
-        source = sources.Npy(files[0].path)
-        if not source.array.ndim:
-            raise ValueError(f"{source.path} holds a scalar, which has no rows.")
-        return Dataset(source)
-
-    @staticmethod
     def from_sequence(sequence: Any) -> "Dataset":
         """Anything with `__len__` and `__getitem__`, such as a torch or Hugging Face dataset."""
         if not (hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")):
@@ -91,104 +79,6 @@ class Dataset:
     def from_generator(fn: Callable[[], Iterable[Nest]]) -> "Dataset":
         """What `fn()` yields. Every worker calls it for each pass, and it must yield the same each time."""
         return Dataset(sources.FromGenerator(_function("from_generator", fn)))
-
-    @staticmethod
-    def list_files(files: Any, *, storage_options: Storage = None) -> "Dataset":
-        """The paths, in order."""
-        return Dataset(Files(files=find_files(files, None, storage_options)))
-
-    @staticmethod
-    def from_text(
-        files: Any,
-        *,
-        encoding: str = "utf-8",
-        compression: str | None = "infer",
-        storage_options: Storage = None,
-    ) -> "Dataset":
-        """Lines, as `str` without their line ends."""
-        from distinput.formats.text import TextFormat
-
-        return _read(TextFormat(encoding), files, compression, storage_options)
-
-    @staticmethod
-    def from_csv(
-        files: Any,
-        columns: Sequence[str] | None = None,
-        *,
-        dtypes: dict[str, Any] | None = None,
-        fill: dict[str, Any] | None = None,
-        delimiter: str | None = None,
-        header: bool | Sequence[str] = True,
-        skip_lines: int = 0,
-        encoding: str = "utf-8",
-        compression: str | None = "infer",
-        storage_options: Storage = None,
-    ) -> "Dataset":
-        """Rows, as dicts."""
-        from distinput.formats.csv import CsvFormat
-
-        csv = CsvFormat(
-            columns,
-            dtypes=dtypes,
-            fill=fill,
-            delimiter=delimiter,
-            header=header,
-            skip_lines=skip_lines,
-            encoding=encoding,
-        )
-        return _read(csv, files, compression, storage_options)
-
-    @staticmethod
-    def from_jsonl(
-        files: Any,
-        columns: Sequence[str] | None = None,
-        *,
-        dtypes: dict[str, Any] | None = None,
-        fill: dict[str, Any] | None = None,
-        encoding: str = "utf-8",
-        compression: str | None = "infer",
-        storage_options: Storage = None,
-    ) -> "Dataset":
-        """One JSON object a line, as dicts."""
-        from distinput.formats.jsonl import JsonlFormat
-
-        jsonl = JsonlFormat(columns, dtypes=dtypes, fill=fill, encoding=encoding)
-        return _read(jsonl, files, compression, storage_options)
-
-    @staticmethod
-    def from_parquet(
-        files: Any,
-        columns: Sequence[str] | None = None,
-        *,
-        fill: dict[str, Any] | None = None,
-        storage_options: Storage = None,
-    ) -> "Dataset":
-        """Rows, as dicts."""
-        from distinput.formats.parquet import ParquetFormat
-
-        return _read(ParquetFormat(columns, fill=fill), files, None, storage_options)
-
-    @staticmethod
-    def from_tfrecord(
-        files: Any,
-        features: dict[str, Any] | None = None,
-        compression: str | None = "infer",
-        *,
-        storage_options: Storage = None,
-    ) -> "Dataset":
-        """Records as `bytes` or, given `features`, each parsed as a `tf.train.Example` into a dict."""
-        from distinput.formats.tfrecord import TFRecordFormat
-
-        return _read(TFRecordFormat(features), files, compression, storage_options)
-
-    @staticmethod
-    def from_tar(
-        files: Any, *, compression: str | None = "infer", storage_options: Storage = None
-    ) -> "Dataset":
-        """WebDataset samples: `{"__key__": str, extension: bytes}`."""
-        from distinput.formats.tar import TarFormat
-
-        return _read(TarFormat(), files, compression, storage_options)
 
     @staticmethod
     def zip(*datasets: Any) -> "Dataset":
@@ -214,9 +104,7 @@ class Dataset:
         ):
             raise ValueError("weights must hold a number for each dataset, none negative and not all zero.")
         inputs = tuple(plan for plan, share in zip(plans, shares, strict=True) if share)
-        return Dataset(
-            combine.Sample(tuple(shares[shares > 0].tolist()), Seed.of(seed), inputs=inputs).check()
-        )
+        return Dataset(mix.Sample(tuple(shares[shares > 0].tolist()), Seed.of(seed), inputs=inputs).check())
 
     # Functions
 
@@ -266,7 +154,7 @@ class Dataset:
                 "An endless dataset cannot be shuffled whole. Shuffle before repeat, or give a size."
             )
         window = None if buffer_size is None else check_int("buffer_size", buffer_size, 1)
-        return self._add(order.Shuffle, window, Seed.of(seed), bool(reshuffle_each_iteration))
+        return self._add(Shuffle, window, Seed.of(seed), bool(reshuffle_each_iteration))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes; `None` or -1 is for ever."""
@@ -424,12 +312,6 @@ class Dataset:
 
 def cardinality_of(size: float | None) -> int:
     return UNKNOWN_CARDINALITY if size is None else INFINITE_CARDINALITY if size == math.inf else int(size)
-
-
-def _read(format: Format, files: Any, compression: str | None, storage_options: Storage) -> Dataset:
-    found = find_files(files, compression, storage_options)
-    format.prepare(found)
-    return Dataset(FileRecords(files=found, format=format))
 
 
 def _function(user: str, fn: Any) -> Fn:

@@ -7,13 +7,13 @@ from typing import Any
 
 from distinput.errors import CheckpointError, OutOfRangeError
 from distinput.nest import Nest
-from distinput.pipeline import checkpoint
-from distinput.pipeline.checkpoint import NO_DRAFT, Draft, Position, Saveable
-from distinput.pipeline.feed import Mark, Pace, forced, moved
-from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import Context, Node, drawn_seeds, with_seeds
-from distinput.pipeline.order import Prefetch
-from distinput.pipeline.origins import Failure
+from distinput.pipeline.core import checkpoint
+from distinput.pipeline.core.checkpoint import NO_DRAFT, Draft, Position, Saveable
+from distinput.pipeline.core.cursor import Mark, Pace, forced, moved
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Context, Node, drawn_seeds, with_seeds
+from distinput.pipeline.core.origins import Failure
+from distinput.pipeline.ops.order import Prefetch
 from distinput.threads import in_thread
 
 _BLOCK_BYTES = 4 << 20  # A batch is a view of its block, so holding one holds this much.

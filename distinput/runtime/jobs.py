@@ -1,4 +1,4 @@
-"""Turning a user's dataset, or function, into a job that a crew runs."""
+"""Turning a user's dataset, or function, into a job that a supervisor runs."""
 
 import hashlib
 import json
@@ -10,16 +10,16 @@ from typing import Any
 
 from distinput import nest
 from distinput.errors import check_int
-from distinput.pipeline import checkpoint, node
+from distinput.pipeline.core import checkpoint, node
+from distinput.pipeline.core.node import Node, Seed, drawn_seeds
 from distinput.pipeline.dataset import Dataset
-from distinput.pipeline.node import Node, Seed, drawn_seeds
 from distinput.pipeline.options import AutoShardPolicy
-from distinput.runtime.crew import Crew
-from distinput.runtime.handout import Handout
-from distinput.runtime.messages import Job, Recipe
+from distinput.runtime.actors.supervisor import Supervisor
+from distinput.runtime.client.handle import Handle
+from distinput.runtime.protocol.messages import Job, Recipe
 from distinput.sharding import planner
-from distinput.sharding.layout import Group, Layout
 from distinput.sharding.planner import Method
+from distinput.sharding.timetable import Group, Layout
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,12 @@ class Delivery:
         )
 
 
-def split_batches(crew: Crew, plan: Node, delivery: Delivery) -> Handout:
+def split_batches(supervisor: Supervisor, plan: Node, delivery: Delivery) -> Handle:
     """A job that shards `plan`, and splits each of its batches among the replicas."""
     replicas = sum(group.replicas for group in delivery.groups)
-    sharding = planner.choose(plan, crew.link.workers, AutoShardPolicy.AUTO, splits_batches=replicas > 1)
+    sharding = planner.choose(
+        plan, supervisor.client.workers, AutoShardPolicy.AUTO, splits_batches=replicas > 1
+    )
     if replicas > 1 and plan.exact and plan.spec and not all(leaf.shape for leaf in nest.leaves(plan.spec)):
         raise ValueError(
             "The elements have no batch axis to split among replicas. End the pipeline with batch()."
@@ -68,10 +70,10 @@ def split_batches(crew: Crew, plan: Node, delivery: Delivery) -> Handout:
             f"remainder={delivery.remainder!r} needs a batch size. End the pipeline with batch()."
         )
     job = delivery.job(sharding.method, drawn_seeds(plan))
-    crew.install(job, Recipe(plan, delivery.count))
+    supervisor.install(job, Recipe(plan, delivery.count))
     known = (sharding.method.one_sequence and delivery.remainder != "drop") or plan.size == math.inf
-    return Handout(
-        crew.link,
+    return Handle(
+        supervisor.client,
         job,
         checkpoint.identify(plan),
         plan.batch_axes,
@@ -83,15 +85,17 @@ def split_batches(crew: Crew, plan: Node, delivery: Delivery) -> Handout:
     )
 
 
-def deal_elements(crew: Crew, source: Node | Callable[..., Dataset], delivery: Delivery) -> Handout:
+def deal_elements(
+    supervisor: Supervisor, source: Node | Callable[..., Dataset], delivery: Delivery
+) -> Handle:
     """A job in which each worker has a pipeline of its own, and deals whole elements to its replicas."""
     job = delivery.job(Method.FUNCTION, [Seed.of(None).value])
-    built = [each for each in crew.install(job, Recipe(source, delivery.count)) if each]
+    built = [each for each in supervisor.install(job, Recipe(source, delivery.count)) if each]
     batch_axes = built[0].batch_axes
     if delivery.remainder == "pad" and (
         not batch_axes or any(each.batch_axes != batch_axes for each in built)
     ):
-        crew.remove(job.id)
+        supervisor.remove(job.id)
         raise ValueError('remainder="pad" needs every worker to end its pipeline with batch(), of one size.')
     routes = job.layout.routes
     topology = f"the topology of {len(routes)} workers and {routes[0].total} replicas"
@@ -104,8 +108,8 @@ def deal_elements(crew: Crew, source: Node | Callable[..., Dataset], delivery: D
         steps = max(
             math.ceil((each.size or 0) / len(r.replicas)) for each, r in zip(built, routes, strict=True)
         )
-    return Handout(
-        crew.link,
+    return Handle(
+        supervisor.client,
         job,
         json.dumps(
             [topology, *json.loads(built[0].identity), f"workers' pipelines with the digest {digest}"]

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from distinput.runtime import diagnosis
-from distinput.runtime.handout import Handout
-from distinput.runtime.messages import Reader, Timing
-from distinput.runtime.schedule import name_of
+from distinput.runtime.client import diagnosis
+from distinput.runtime.client.handle import Handle
+from distinput.runtime.protocol.messages import Reader, Timing
+from distinput.runtime.protocol.schedule import name_of
 
 _WAITING = 0.05  # A reader that waits for less of its time than this is not held up.
 _STRAGGLER = 1.25  # how much longer than the quickest a replica must work to be named
@@ -38,15 +38,15 @@ class Stats(dict[str, Any]):
     __repr__ = __str__
 
 
-def collect(handout: Handout, restarts: dict[str, int], run_seconds: list[float]) -> Stats:
+def collect(handle: Handle, restarts: dict[str, int], run_seconds: list[float]) -> Stats:
     """`run_seconds` is how long each replica's actor has worked in `run` on steps from the driver."""
-    workers, buffers = diagnosis.survey(handout)
+    workers, buffers = diagnosis.survey(handle)
     timings: dict[Reader | None, Timing] = {}
     for buffer in filter(None, buffers):
         for reader, timing in buffer.timings.items():
             timings[reader] = timings.get(reader, Timing()).plus(timing)
     readers = {
-        name_of(reader, handout.job.readers): timings[reader]
+        name_of(reader, handle.job.readers): timings[reader]
         for reader in sorted(timings, key=lambda r: r or (-1, 0))
     }
     stages: Counter[str] = Counter()
@@ -66,7 +66,7 @@ def collect(handout: Handout, restarts: dict[str, int], run_seconds: list[float]
         wait_fraction=wait,
         stage_seconds=dict(stages.most_common()),
         readers={name: timing._asdict() for name, timing in readers.items()},
-        buffer_fill={f"worker {n}": w.nbytes / handout.job.buffer_bytes for n, w in enumerate(workers) if w},
+        buffer_fill={f"worker {n}": w.nbytes / handle.job.buffer_bytes for n, w in enumerate(workers) if w},
         skipped_records=sum(worker.skipped for worker in workers if worker),
         restarts=restarts,
     )

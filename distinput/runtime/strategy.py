@@ -9,22 +9,24 @@ from typing import Any
 
 import ray
 
-from distinput.devices import InputWorkers
 from distinput.errors import DistinputError, check_int
 from distinput.nest import Nest
 from distinput.pipeline.dataset import Dataset
-from distinput.runtime import embedded, jobs, reductions
-from distinput.runtime.collective import DEFAULT_BACKEND
-from distinput.runtime.crew import MIN_START_SECONDS, Crew, new_link, remote_class
-from distinput.runtime.distributed import DistributedDataset, Owner
-from distinput.runtime.handout import Handout
-from distinput.runtime.link import CLOSED
-from distinput.runtime.reading import end_readings
-from distinput.runtime.replica import Replica
-from distinput.runtime.replicas import Replicas
+from distinput.runtime import jobs
+from distinput.runtime.actors.collective import DEFAULT_BACKEND
+from distinput.runtime.actors.supervisor import MIN_START_SECONDS, Supervisor, new_client, remote_class
+from distinput.runtime.client.handle import Handle
+from distinput.runtime.client.reader import end_readings
+from distinput.runtime.cluster import embedded
+from distinput.runtime.dataset import DistributedDataset, Owner
+from distinput.runtime.replicas import reductions
+from distinput.runtime.replicas.actor import Replica
+from distinput.runtime.replicas.group import Replicas
+from distinput.runtime.transport.client import CLOSED
 from distinput.sharding.context import InputContext
-from distinput.sharding.layout import Group, Layout, even_groups
 from distinput.sharding.planner import Method
+from distinput.sharding.timetable import Group, Layout, even_groups
+from distinput.tf_compat.devices import InputWorkers
 from distinput.values import PerReplica
 
 _RESERVED_OPTIONS = {"name", "namespace", "lifetime", "max_restarts", "max_task_retries", "max_concurrency"}
@@ -36,7 +38,7 @@ class Strategy:
     Use it as a context manager, or call `close()`.
     """
 
-    _crew: Crew
+    _supervisor: Supervisor
     _replicas: Replicas
     _undo: ExitStack
     _pid: int
@@ -57,7 +59,7 @@ class Strategy:
     ):
         self._groups = _groups(num_replicas, num_workers, input_workers)
         self.num_replicas = self.num_replicas_in_sync = sum(group.replicas for group in self._groups)
-        self.num_workers = sum(group.lanes for group in self._groups)
+        self.num_workers = sum(group.shards for group in self._groups)
         self._buffer_bytes = check_int("buffer_bytes", buffer_bytes, 1)
         max_restarts, backend = check_int("max_restarts", max_restarts, -1), _backend(collective)
         if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
@@ -78,20 +80,20 @@ class Strategy:
         with ExitStack() as undo:
             embedded.acquire(max(timeout, MIN_START_SECONDS))
             undo.callback(embedded.release)
-            link = new_link(self.num_workers, len(self._groups), timeout)
-            self._crew = Crew(link, backend, max_restarts)
-            undo.callback(self._crew.close)
+            client = new_client(self.num_workers, len(self._groups), timeout)
+            self._supervisor = Supervisor(client, backend, max_restarts)
+            undo.callback(self._supervisor.close)
             nodes = replica_nodes or [ray.get_runtime_context().get_node_id()] * self.num_replicas
-            self._replicas = Replicas(link, self.num_replicas, for_replicas, nodes)
+            self._replicas = Replicas(client, self.num_replicas, for_replicas, nodes)
             undo.callback(self._replicas.close)
-            undo.callback(end_readings, link.name)
-            undo.callback(setattr, link, "failure", DistinputError(CLOSED))
+            undo.callback(end_readings, client.name)
+            undo.callback(setattr, client, "failure", DistinputError(CLOSED))
             if (
                 for_replicas
             ):  # Otherwise it is known where they would be, and they start with the first `run`.
                 self._replicas.start()
-            self._crew.start(Layout(Method.ROWS, self._groups), self._replicas.nodes, for_workers)
-            undo.callback(self._crew.update_schedules)  # so that `state_dict()` is right afterwards too
+            self._supervisor.start(Layout(Method.ROWS, self._groups), self._replicas.nodes, for_workers)
+            undo.callback(self._supervisor.update_schedules)  # so that `state_dict()` is right afterwards too
             self._undo = undo.pop_all()
         atexit.register(self.close)
 
@@ -112,7 +114,7 @@ class Strategy:
         dataset = dataset() if callable(dataset) else dataset
         if not isinstance(dataset, Dataset):
             raise TypeError(f"distribute_dataset needs a Dataset, not {type(dataset).__name__}.")
-        return self._own(jobs.split_batches(self._crew, dataset.plan, delivery))
+        return self._own(jobs.split_batches(self._supervisor, dataset.plan, delivery))
 
     def distribute_datasets_from_function(
         self,
@@ -126,7 +128,7 @@ class Strategy:
         delivery = jobs.Delivery(self._groups, self._buffer_bytes, remainder, count, readers)
         if not callable(fn):
             raise TypeError(f"distribute_datasets_from_function needs a function, not {type(fn).__name__}.")
-        return self._own(jobs.deal_elements(self._crew, fn, delivery))
+        return self._own(jobs.deal_elements(self._supervisor, fn, delivery))
 
     def run(
         self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -167,10 +169,10 @@ class Strategy:
     def _deal(self, dataset: Dataset) -> DistributedDataset:
         """For `MultiDeviceIterator`: whole elements, counted, and made no earlier than their restart."""
         delivery = jobs.Delivery(self._groups, self._buffer_bytes, count=_one, reads_ahead=False)
-        return self._own(jobs.deal_elements(self._crew, dataset.plan, delivery))
+        return self._own(jobs.deal_elements(self._supervisor, dataset.plan, delivery))
 
-    def _own(self, handout: Handout) -> DistributedDataset:
-        return DistributedDataset(handout, owner=Owner(self._crew, self._replicas))
+    def _own(self, handle: Handle) -> DistributedDataset:
+        return DistributedDataset(handle, owner=Owner(self._supervisor, self._replicas))
 
 
 def _one(element: Nest) -> int:

@@ -1,4 +1,4 @@
-"""Running one lane: computing each replica's values for the coming steps, a chunk at a time."""
+"""Running one shard: computing each replica's values for the coming steps, a chunk at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distinput.nest import Nest
-from distinput.pipeline import checkpoint
-from distinput.pipeline.blocks import NO_AXIS, Block, Concrete
-from distinput.pipeline.calls import call_each
-from distinput.pipeline.checkpoint import Position
-from distinput.pipeline.feed import Feed, Pace
-from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import Context, Node, stage_name
-from distinput.pipeline.origins import Failure
-from distinput.sharding.layout import Pieces, Route
+from distinput.pipeline.core import checkpoint
+from distinput.pipeline.core.blocks import NO_AXIS, Block, Concrete
+from distinput.pipeline.core.calls import call_each
+from distinput.pipeline.core.checkpoint import Position
+from distinput.pipeline.core.cursor import Cursor, Pace
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Context, Node, stage_name
+from distinput.pipeline.core.origins import Failure
 from distinput.sharding.planner import Method
+from distinput.sharding.timetable import Pieces, Route
 
 
 class Values(NamedTuple):
@@ -34,7 +34,7 @@ class Values(NamedTuple):
 class Dealing(NamedTuple):
     snapshot: str  # from before this chunk
     values: list[Values]
-    stop: float  # The lane has dealt all it has for the steps before this one.
+    stop: float  # The shard has dealt all it has for the steps before this one.
     failure: Failure | None = None  # at step `stop`
 
 
@@ -51,16 +51,16 @@ class Dealer:
         """From `position` to the end of its epoch, or to a failure."""
         route = self.route
         element = route.element_at(position.step)
-        mark = position.mark(0 if route.method.one_sequence else route.lane, element)
-        feed = Feed(self.plan, Context(self.meter, position.epoch), mark)
+        mark = position.mark(0 if route.method.one_sequence else route.shard, element)
+        cursor = Cursor(self.plan, Context(self.meter, position.epoch), mark)
         snapshot, unit = None, route.period_elements
-        while feed.fill(1):
+        while cursor.fill(1):
             threads = self.plan.at_once(self.meter)
             least = unit * threads * (route.turns if threads > 1 and route.method.one_sequence else 1)
-            count = feed.groups(least, self.pace.count(least))
-            # Taken before any elements that were other lanes': a checkpoint may fall among them.
-            snapshot, start = snapshot or checkpoint.snapshot(feed.mark(), element), perf_counter()
-            numbers, block = np.arange(element, element + count), feed.take(count)
+            count = cursor.groups(least, self.pace.count(least))
+            # Taken before any elements that were other shards': a checkpoint may fall among them.
+            snapshot, start = snapshot or checkpoint.snapshot(cursor.mark(), element), perf_counter()
+            numbers, block = np.arange(element, element + count), cursor.take(count)
             if (owned := route.owned(element)) is not None:
                 numbers, block = numbers[owned], block.take(owned)
             element += -(-count // unit) * unit

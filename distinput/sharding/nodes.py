@@ -6,29 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from distinput.pipeline.feed import Feed
-from distinput.pipeline.hashing import scramble
-from distinput.pipeline.node import Blocks, Context, Lane, Node, Size, State, is_endless
+from distinput.pipeline.core.cursor import Cursor
+from distinput.pipeline.core.hashing import scramble
+from distinput.pipeline.core.node import Blocks, Context, Node, Shard, Size, State, is_endless
 from distinput.ragged import offsets_of
 
 
 @dataclass(frozen=True, eq=False)
 class Dealt(Node):
-    """A lane's share of elements that every lane reads in the same order."""
+    """A shard's share of elements that every shard reads in the same order."""
 
     order_free = False
 
     def run(self, context: Context, state: State) -> Blocks:
-        if context.lane is None:  # The spec is learnt outside any lane.
+        if context.shard is None:  # The spec is learnt outside any shard.
             yield from self.input.run(context, state)
             return
         mark, position = state or (None, 0)
         share, weights, key = context.share()
         *_, first, stop = offsets_of(weights[: share + 1])
-        feed = Feed(self.input, context._replace(lane=None, rotation=0), mark)
-        while count := feed.ready():
-            before, block = [feed.mark(), position], feed.take(count)
-            # Each round starts at a random lane, or a filter such as "even" could starve one for ever.
+        cursor = Cursor(self.input, context._replace(shard=None, rotation=0), mark)
+        while count := cursor.ready():
+            before, block = [cursor.mark(), position], cursor.take(count)
+            # Each round starts at a random shard, or a filter such as "even" could starve one for ever.
             rounds, seats = np.divmod(np.arange(position, position + count), sum(weights))
             seats = (seats + (scramble(key or 0, rounds) >> 32).astype(np.int64)) % sum(weights)
             if len(mine := np.flatnonzero((first <= seats) & (seats < stop))):
@@ -44,17 +44,17 @@ class Dealt(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Shard(Node):
+class Sharded(Node):
     """The top of one worker's plan."""
 
-    lane: Lane | None
+    shard: Shard | None
     title: str
     reasons: str
 
     order_free = False
 
     def run(self, context: Context, state: State) -> Blocks:
-        return self.input.run(self.upstream(context)._replace(lane=self.lane, rotation=0), state)
+        return self.input.run(self.upstream(context)._replace(shard=self.shard, rotation=0), state)
 
     def describe(self) -> str:
         return f"{self.title}\n{self.reasons}"

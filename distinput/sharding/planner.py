@@ -4,16 +4,16 @@ import enum
 from dataclasses import dataclass, replace
 
 from distinput.errors import ShardingError, check_index, check_int
-from distinput.pipeline import order
+from distinput.pipeline.core.explain import explain
+from distinput.pipeline.core.node import Node, Shard
 from distinput.pipeline.dataset import Dataset
-from distinput.pipeline.dropping import Filter
-from distinput.pipeline.explain import explain
-from distinput.pipeline.file_source import Files
-from distinput.pipeline.grouping import Grouping
-from distinput.pipeline.node import Lane, Node
+from distinput.pipeline.ops import order
+from distinput.pipeline.ops.dropping import Filter
+from distinput.pipeline.ops.file_source import Files
+from distinput.pipeline.ops.grouping import Grouping
+from distinput.pipeline.ops.window import Window
 from distinput.pipeline.options import AutoShardPolicy
-from distinput.pipeline.window import Window
-from distinput.sharding.nodes import Dealt, Shard
+from distinput.sharding.nodes import Dealt, Sharded
 from distinput.sharding.reasons import division, obstacles, repeated_work
 from distinput.sharding.shares import by_files, by_shares
 
@@ -64,14 +64,14 @@ def auto_shard(
     num_workers = check_int("num_workers", num_workers, 1)
     index = check_index("index", index, num_workers)
     sharding = choose(dataset.plan, num_workers, AutoShardPolicy.of(policy), splits_batches=False)
-    lane = Lane(index, (1,) * num_workers)
-    plan = rewrite(dataset.plan, sharding.method, lane)
+    shard = Shard(index, (1,) * num_workers)
+    plan = rewrite(dataset.plan, sharding.method, shard)
     if sharding.method.one_sequence and num_workers > 1:
         plan = order.shard(plan, num_workers, index)
     title = f"auto_shard({num_workers}, {index}, {sharding.policy.name})"
-    if isinstance(plan, Shard):
+    if isinstance(plan, Sharded):
         return Dataset(replace(plan, title=title, reasons=sharding.reasons))
-    return Dataset(Shard(None, title, sharding.reasons, inputs=(plan,)))
+    return Dataset(Sharded(None, title, sharding.reasons, inputs=(plan,)))
 
 
 def choose(plan: Node, workers: int, policy: AutoShardPolicy, splits_batches: bool) -> Sharding:
@@ -101,14 +101,14 @@ def in_sequence(plan: Node) -> Method:
     return Method.BATCHES if _needs_whole_batches(plan) else Method.ROWS
 
 
-def rewrite(plan: Node, method: Method, lane: Lane) -> Node:
-    """The plan that `lane` runs."""
-    count = len(lane.weights)
+def rewrite(plan: Node, method: Method, shard: Shard) -> Node:
+    """The plan that `shard` runs."""
+    count = len(shard.weights)
     if method is Method.SHARES:
-        return Shard(lane._replace(rotates=True), "", "", inputs=(by_shares(plan, count),))
+        return Sharded(shard._replace(rotates=True), "", "", inputs=(by_shares(plan, count),))
     if method is Method.FILES:
-        return Shard(lane, "", "", inputs=(by_files(plan, count, lane.number),))
-    count, number = (count, lane.number) if method is Method.HINT else (1, 0)
+        return Sharded(shard, "", "", inputs=(by_files(plan, count, shard.number),))
+    count, number = (count, shard.number) if method is Method.HINT else (1, 0)
     return plan.rewrite(lambda n: order.shard(n.input, count, number) if isinstance(n, order.Hint) else n)
 
 
@@ -148,7 +148,7 @@ def _shares_save_work(shares: Node) -> bool:
 
 
 def _within_share(node: Node) -> list[Node]:
-    """The operations that see only the lane's share."""
+    """The operations that see only the shard's share."""
     below = () if isinstance(node, Dealt) else node.inputs
     return [node, *(each for upstream in below for each in _within_share(upstream))]
 

@@ -1,11 +1,11 @@
 """What `explain()` says about a sharded plan: what is divided, what is repeated, and why."""
 
-from distinput.pipeline import order
-from distinput.pipeline.cache import Cache
-from distinput.pipeline.file_source import FileRecords, Files
-from distinput.pipeline.grouping import Grouping
-from distinput.pipeline.node import Node
-from distinput.pipeline.sources import FromGenerator
+from distinput.pipeline.core.node import Node
+from distinput.pipeline.ops import order
+from distinput.pipeline.ops.cache import Cache
+from distinput.pipeline.ops.file_source import FileRecords, Files
+from distinput.pipeline.ops.grouping import Grouping
+from distinput.pipeline.ops.sources import FromGenerator
 from distinput.sharding.nodes import Dealt
 from distinput.sharding.shares import opens_too_few
 

@@ -1,19 +1,19 @@
-"""Rewriting a plan so that each lane runs over its own share of the sources."""
+"""Rewriting a plan so that each shard runs over its own share of the sources."""
 
 from dataclasses import replace
 
 from distinput.errors import ShardingError
-from distinput.pipeline import order
-from distinput.pipeline.file_source import FileRecords, Files
-from distinput.pipeline.grouping import Unbatch
-from distinput.pipeline.nested import FlatMap
-from distinput.pipeline.node import Node
-from distinput.pipeline.pack import Pack
+from distinput.pipeline.core.node import Node
+from distinput.pipeline.ops import order
+from distinput.pipeline.ops.file_source import FileRecords, Files
+from distinput.pipeline.ops.grouping import Unbatch
+from distinput.pipeline.ops.nested import FlatMap
+from distinput.pipeline.ops.pack import Pack
 from distinput.sharding.nodes import Dealt
 
 
 def by_shares(node: Node, workers: int, by_size: bool = False) -> Node:
-    """`node` for a lane, cut as near the sources as keeps the examples.
+    """`node` for a shard, cut as near the sources as keeps the examples.
 
     `by_size` says that a listed file will become many examples, so that its size is its weight.
     """
@@ -36,7 +36,7 @@ def _opens(node: Node) -> bool:
 
 
 def by_files(node: Node, workers: int, number: int = 0) -> Node:
-    """`node` for lane `number` under FILE, or a `ShardingError`."""
+    """`node` for shard `number` under FILE, or a `ShardingError`."""
     if isinstance(node, FlatMap) and _repeats_a_listing(node.input) and not opens_too_few(node, workers):
         # tf.data deals the repeated names, so that few files can still serve many workers.
         return node.with_inputs([order.shard(node.input, workers, number)])

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import settings
 
 from distinput.formats.base import BadRecord
-from distinput.formats.files import find_files
+from distinput.formats.io.files import find_files
 from distinput.formats.lines import LineFormat
 from distinput.nest import map_leaves, unzip
 

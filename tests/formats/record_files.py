@@ -8,7 +8,7 @@ from itertools import pairwise
 import google_crc32c
 
 from distinput.formats.base import BadRecord
-from distinput.formats.files import File, find_files
+from distinput.formats.io.files import File, find_files
 
 
 def checksummed(data):

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from distinput.formats import streams
-from distinput.formats.files import find_files
+from distinput.formats.io import streams
+from distinput.formats.io.files import find_files
 
 COMPRESSORS = {
     "gz": gzip.compress,

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from reading import check_cuts, records
 
-from distinput.formats import streams
 from distinput.formats.csv import CsvFormat
-from distinput.formats.files import find_files
+from distinput.formats.io import streams
+from distinput.formats.io.files import find_files
 from distinput.formats.jsonl import JsonlFormat
 from distinput.formats.parquet import ParquetFormat
 from distinput.formats.text import TextFormat

@@ -7,7 +7,7 @@ import pytest
 from record_files import flip, read, read_clean, read_cut, read_values, save, tar_of
 
 from distinput.formats.base import Misread
-from distinput.formats.files import find_files
+from distinput.formats.io.files import find_files
 from distinput.formats.tar import TarFormat
 
 TAR = TarFormat()

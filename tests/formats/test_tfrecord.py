@@ -8,7 +8,7 @@ import pytest
 from record_files import checksummed, flip, frames, read, read_values, save
 
 from distinput.formats.feature import Feature
-from distinput.formats.files import find_files
+from distinput.formats.io.files import find_files
 from distinput.formats.tfrecord import TFRecordFormat
 
 RECORDED = Path(__file__).parents[1] / "conformance" / "tfrecord"

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from record_files import even_cuts, flip, frames, ranges, read, read_clean, read_cut, save, tar_of
 
-from distinput.formats.files import File, find_files
+from distinput.formats.io.files import File, find_files
 from distinput.formats.tar import TarFormat
 from distinput.formats.tfrecord import TFRecordFormat
 

@@ -8,13 +8,13 @@ from pipelines import plain
 
 import distinput as di
 from distinput.formats.lines import LineFormat
-from distinput.pipeline import feed
+from distinput.pipeline.core import cursor
 
 
 @contextmanager
 def odd_blocks(seed):
     chance = random.Random(seed)
-    chunks, ready = LineFormat._chunks, feed.Feed.ready
+    chunks, ready = LineFormat._chunks, cursor.Cursor.ready
     most = chance.choice([1, 3, 10, 1000])
 
     def count(self, multiple=1):
@@ -27,11 +27,11 @@ def odd_blocks(seed):
         return ready(self, limit)
 
     with (
-        mock.patch.object(feed.Pace, "count", count),
-        mock.patch.object(feed.Feed, "ready", some_ready),
-        mock.patch.object(feed, "_SMALL_BLOCK_ROWS", chance.choice([1, 4, 1024])),
-        mock.patch.object(feed, "_MERGED_ROWS", chance.choice([4, 4096])),
-        mock.patch.object(feed, "_MERGE_SECONDS", 60),
+        mock.patch.object(cursor.Pace, "count", count),
+        mock.patch.object(cursor.Cursor, "ready", some_ready),
+        mock.patch.object(cursor, "_SMALL_BLOCK_ROWS", chance.choice([1, 4, 1024])),
+        mock.patch.object(cursor, "_MERGED_ROWS", chance.choice([4, 4096])),
+        mock.patch.object(cursor, "_MERGE_SECONDS", 60),
         mock.patch.object(LineFormat, "_chunks", tiny_chunks),
     ):
         yield

@@ -1,4 +1,4 @@
-"""A distributed epoch without Ray: every lane's `Dealer` in this process, driven as the runtime does."""
+"""A distributed epoch without Ray: every shard's `Dealer` in this process, driven as the runtime does."""
 
 import json
 import math
@@ -6,21 +6,21 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import distinput as di
-from distinput.pipeline import checkpoint
-from distinput.pipeline.checkpoint import Position
-from distinput.pipeline.feed import Pace
-from distinput.pipeline.meter import Meter
-from distinput.pipeline.node import Lane, drawn_seeds, with_seeds
+from distinput.pipeline.core import checkpoint
+from distinput.pipeline.core.checkpoint import Position
+from distinput.pipeline.core.cursor import Pace
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Shard, drawn_seeds, with_seeds
 from distinput.sharding import planner
 from distinput.sharding.dealer import Dealer
-from distinput.sharding.layout import Layout, even_groups
+from distinput.sharding.timetable import Layout, even_groups
 
 
 class Step(NamedTuple):
     values: list  # `None` for a replica that has nothing
     rows: list
     state: dict  # the checkpoint after this step
-    all_lanes_go_on: bool
+    all_shards_go_on: bool
 
 
 class Simulation:
@@ -38,28 +38,30 @@ class Simulation:
         start = self._load(state) if state else Position(epoch, tuple(drawn_seeds(self.plan)))
         layout = self._layout_of(start)
         plan = with_seeds(self.plan, start.seeds)
-        lanes = [_Lane(plan, layout, route, start) for route in layout.routes]
+        shards = [_Shard(plan, layout, route, start) for route in layout.routes]
         step = start.step
         while True:
-            for lane in lanes:
-                lane.run_past(step + layout.routes[0].total * len(lanes))
-            if failed := [lane.failure for lane in lanes if lane.failure and lane.stop <= step]:
+            for shard in shards:
+                shard.run_past(step + layout.routes[0].total * len(shards))
+            if failed := [shard.failure for shard in shards if shard.failure and shard.stop <= step]:
                 raise failed[0].error()
-            if not any(lane.values or lane.stop < math.inf for lane in lanes):
+            if not any(shard.values or shard.stop < math.inf for shard in shards):
                 return
             values, rows = [None] * self.replicas, [0] * self.replicas
-            for lane in lanes:
-                for replica, count, value in lane.values.pop(step, []):
+            for shard in shards:
+                for replica, count, value in shard.values.pop(step, []):
                     assert values[replica] is None
                     values[replica], rows[replica] = value, count
             step += 1
             if any(rows):
-                saved = lanes[:1] if layout.method.one_sequence else lanes
-                snapshots = tuple(lane.snapshot_at(step) for lane in saved)
+                saved = shards[:1] if layout.method.one_sequence else shards
+                snapshots = tuple(shard.snapshot_at(step) for shard in saved)
                 position = start._replace(step=step, snapshots=snapshots, layout=layout.to_json())
                 state = json.loads(json.dumps(At(self.pipeline, position).state_dict()))
-                later = step + layout.routes[0].total * (len(lanes) - 1)
-                yield Step(values, rows, state, all(max(lane.values, default=-1) >= later for lane in lanes))
+                later = step + layout.routes[0].total * (len(shards) - 1)
+                yield Step(
+                    values, rows, state, all(max(shard.values, default=-1) >= later for shard in shards)
+                )
 
     def _layout_of(self, start):
         if start.layout:
@@ -86,11 +88,11 @@ class At(checkpoint.Saveable):
         return self._draft
 
 
-class _Lane:
+class _Shard:
     def __init__(self, plan, layout, route, start):
-        plan = planner.rewrite(plan, layout.method, Lane(route.lane, layout.weights))
+        plan = planner.rewrite(plan, layout.method, Shard(route.shard, layout.weights))
         self._dealings = Dealer(plan, route, Meter(), Pace(most=256)).run(start)
-        first = 0 if layout.method.one_sequence else route.lane
+        first = 0 if layout.method.one_sequence else route.shard
         self._snapshots = [(0, start.snapshots[first] if start.snapshots else "[null,0]")]
         self.stop, self.failure = start.step, None
         self.values = defaultdict(list)

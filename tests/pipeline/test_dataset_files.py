@@ -22,8 +22,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from simulation import Simulation
 
 import distinput as di
-from distinput.formats import csv, streams
-from distinput.pipeline import feed
+from distinput.formats import csv
+from distinput.formats.io import streams
+from distinput.pipeline.core import cursor
 
 D = di.Dataset
 
@@ -152,7 +153,7 @@ def test_memory_stays_flat_as_a_file_grows(tmp_path, name):
             tracemalloc.stop()
         return most
 
-    with mock.patch.object(feed, "_MERGE_SECONDS", 60):  # as if reading took no time
+    with mock.patch.object(cursor, "_MERGE_SECONDS", 60):  # as if reading took no time
         assert peak(1200) < peak(120) + (5 << 20)
 
 

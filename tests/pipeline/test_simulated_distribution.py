@@ -24,8 +24,8 @@ from pipelines import (
 from simulation import Simulation
 
 import distinput as di
-from distinput.pipeline import feed
-from distinput.pipeline.feed import Pace
+from distinput.pipeline.core import cursor
+from distinput.pipeline.core.cursor import Pace
 
 D = di.Dataset
 topologies = st.tuples(st.integers(1, 5), st.integers(1, 5))
@@ -77,7 +77,7 @@ def test_a_step_holds_one_batch(text_folder, recipe, size, topology, policy, see
         steps = list(simulation.steps())
     for step in steps:
         assert sum(step.rows) <= size
-        if step.all_lanes_go_on or simulation.method.one_sequence:
+        if step.all_shards_go_on or simulation.method.one_sequence:
             assert max(step.rows) - min(step.rows) <= 1
             assert sum(step.rows) == size or step is steps[-1]
     if policy == "DATA" or simulation.method.one_sequence:
@@ -136,11 +136,11 @@ def test_a_failure_is_raised_after_the_same_steps(text_folder, recipe, size, top
         assert run() == expected
 
 
-def test_a_checkpoint_just_after_a_restore_covers_the_batches_of_other_lanes():
+def test_a_checkpoint_just_after_a_restore_covers_the_batches_of_other_shards():
     simulation = Simulation(D.from_generator(lambda: range(20)).batch(2), 1, 4)
     with (
         mock.patch.object(Pace, "count", lambda self, multiple=1: 1),
-        mock.patch.object(feed, "_MERGE_SECONDS", 0),
+        mock.patch.object(cursor, "_MERGE_SECONDS", 0),
     ):
         state = next(simulation.steps(next(simulation.steps()).state)).state
         assert np.concatenate(simulation.values(state)).tolist() == list(range(4, 20))
@@ -221,7 +221,7 @@ def test_an_endless_repeat_is_fair_and_fills_every_step(text_folder, name, topol
 
 
 @on_topologies
-def test_an_endless_repeat_of_one_example_starves_no_lane(topology):
+def test_an_endless_repeat_of_one_example_starves_no_shard(topology):
     dataset = D.range(6).map(abs).filter(lambda x: x == 4).repeat().batch(5)
     assert list(map(joined, islice(Simulation(dataset, *topology).steps(), 20))) == [[4] * 5] * 20
 
@@ -267,7 +267,7 @@ def test_a_restore_redoes_about_one_window(tmp_path, in_file):
     assert sum(sizes) - 100_000 < 4 * 11_000
 
 
-def test_a_checkpoint_of_many_files_and_lanes_is_small(tmp_path):
+def test_a_checkpoint_of_many_files_and_shards_is_small(tmp_path):
     for number in range(10_000):
         (tmp_path / f"part-{number:05}.txt").write_text("a\nb\n")
     for dataset in D.from_text(tmp_path), D.list_files(tmp_path).interleave(D.from_text, 4):

@@ -255,7 +255,7 @@ def test_a_trainer_that_outlives_the_embedded_ray_is_told_so():
 
 def test_a_replica_with_no_rows_makes_room_without_waiting_for_a_poll(ray_session):
     def never_poll(_):
-        sys.modules["distinput.runtime.feeder"].POLL_SECONDS = 600
+        sys.modules["distinput.runtime.actors.feeder"].POLL_SECONDS = 600
 
     def read_slowly(stream):
         return sum(time.sleep(0.005) or len(value) for value in stream)
@@ -277,4 +277,4 @@ def test_a_worker_that_runs_several_shares_has_one_budget_to_make_room_in(strate
         state = dist.state_dict()
     with strategies(1, 1).distribute_dataset(dataset) as dist:
         dist.load_state_dict(state)
-        assert iter(dist)._reading.fetcher._budget == dist._handout.job.buffer_bytes
+        assert iter(dist)._reading.prefetcher._budget == dist._handle.job.buffer_bytes

@@ -27,8 +27,8 @@ from support import (
 )
 
 import distinput as di
-from distinput.runtime import crew
-from distinput.runtime.local_calls import LocalCall
+from distinput.runtime.actors import supervisor
+from distinput.runtime.transport.local_calls import LocalCall
 
 Dataset = di.Dataset
 
@@ -140,12 +140,12 @@ def test_where_a_run_ended_outlives_the_first_buffer(ray_session, monkeypatch, s
         list(islice(stream, steps))
         return stream.state_dict()
 
-    def slow_to_copy(link, method, *arguments, **options):
+    def slow_to_copy(client, method, *arguments, **options):
         time.sleep(0.5 * (method == "changes"))
-        return ask(link, method, *arguments, **options)
+        return ask(client, method, *arguments, **options)
 
-    ask = crew.Link.ask
-    monkeypatch.setattr(crew.Link, "ask", slow_to_copy)
+    ask = supervisor.Client.ask
+    monkeypatch.setattr(supervisor.Client, "ask", slow_to_copy)
     with di.Strategy(2, 1) as strategy:
         leader = pid_of(strategy, "buffer", 0)
         dist = strategy.distribute_dataset(Dataset.range(100).batch(10))
@@ -178,8 +178,10 @@ def test_used_up_restarts_say_what_was_being_read(ray_session, tmp_path, max_res
     [*product(["worker", "buffer"], ["driver", "stream"]), ("worker", "stream on another machine")],
 )
 def test_a_reader_that_is_first_to_find_an_actor_dead_is_told_why(ray_session, monkeypatch, role, who):
-    give_up = crew.Crew._give_up
-    monkeypatch.setattr(crew.Crew, "_give_up", lambda *arguments: (time.sleep(1), give_up(*arguments)))
+    give_up = supervisor.Supervisor._give_up
+    monkeypatch.setattr(
+        supervisor.Supervisor, "_give_up", lambda *arguments: (time.sleep(1), give_up(*arguments))
+    )
     if who == "stream on another machine":
         monkeypatch.setattr(LocalCall, "send", lambda *_: None)
     with di.Strategy(2, 2, max_restarts=0) as strategy:
@@ -187,7 +189,7 @@ def test_a_reader_that_is_first_to_find_an_actor_dead_is_told_why(ray_session, m
         reader = dist if who == "driver" else pickle.loads(pickle.dumps(dist.replica(0)))
         next(iter(reader))
         state = reader.state_dict()
-        reader._handout.specs.clear()  # so that worker 0 is asked
+        reader._handle.specs.clear()  # so that worker 0 is asked
         kill(strategy, role, 0)
         with pytest.raises(di.WorkerError, match=f"{role} 0 died"):
             _ = reader.element_spec if role == "worker" else reader.epoch
@@ -195,11 +197,11 @@ def test_a_reader_that_is_first_to_find_an_actor_dead_is_told_why(ray_session, m
 
 
 def test_an_actor_that_dies_as_it_starts_says_why(ray_session, monkeypatch):
-    class Broken(crew.InputWorker):
-        def __init__(self, link, number):
+    class Broken(supervisor.InputWorker):
+        def __init__(self, client, number):
             raise ImportError("no_such_module")
 
-    monkeypatch.setattr(crew, "InputWorker", Broken)
+    monkeypatch.setattr(supervisor, "InputWorker", Broken)
     with pytest.raises(di.WorkerError, match="no_such_module"):
         di.Strategy()
 
@@ -409,4 +411,4 @@ def test_ctrl_c_at_an_epochs_end_loses_no_epoch_and_leaves_no_thread(ray_session
             assert len(read_through_ctrl_c(iterator, seed=epoch)[0]) == 3
             iterator.close()
         assert dist.epoch == 150
-        eventually(lambda: "distinput-fetcher" not in {thread.name for thread in threading.enumerate()})
+        eventually(lambda: "distinput-prefetcher" not in {thread.name for thread in threading.enumerate()})

@@ -15,7 +15,7 @@ import ray
 from support import frozen, inside, kill
 
 import distinput as di
-from distinput.runtime.local_calls import LocalCall
+from distinput.runtime.transport.local_calls import LocalCall
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has sockets without a file.")
 
@@ -34,27 +34,27 @@ class MakesFolder:
 
 
 def test_nothing_is_unpickled_without_the_secret(strategy, tmp_path):
-    link = strategy._crew.link
+    client = strategy._supervisor.client
 
     def send(secret, folder):
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect("\0" + link.actor_name("buffer", 0))
+            connection.connect("\0" + client.actor_name("buffer", 0))
             connection.sendall(secret + pickle.dumps(("file_of", [MakesFolder(tmp_path / folder)])))
             connection.shutdown(socket.SHUT_WR)
             LocalCall(connection).result(30)
 
-    for wrong in (b"", bytes(len(link.secret)), link.secret[:-1]):
+    for wrong in (b"", bytes(len(client.secret)), client.secret[:-1]):
         with pytest.raises(ray.exceptions.ActorUnavailableError):
             send(wrong, "wrong")
-    send(link.secret, "right")
+    send(client.secret, "right")
     assert os.listdir(tmp_path) == ["right"]
 
 
 def test_the_secret_goes_to_no_other_user(strategy, monkeypatch):
-    link = strategy._crew.link
-    assert isinstance(link.call("buffer", 0, "ready")(), LocalCall)
+    client = strategy._supervisor.client
+    assert isinstance(client.call("buffer", 0, "ready")(), LocalCall)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert isinstance(link.call("buffer", 0, "ready")(), ray.ObjectRef)
+    assert isinstance(client.call("buffer", 0, "ready")(), ray.ObjectRef)
 
 
 def test_actors_that_cannot_be_reached_by_socket_give_the_same_steps(ray_session):

@@ -9,7 +9,7 @@ import pytest
 from support import frozen, kill
 
 import distinput as di
-from distinput.runtime import replicas
+from distinput.runtime.replicas import group as replicas
 
 ROW = 40_000
 
@@ -34,14 +34,14 @@ def strategy(ray_session):
 
 @pytest.mark.parametrize("remainder", ["partial", "pad"])
 def test_values_stay_whole_in_replicas_and_skip_the_driver(strategy, monkeypatch, remainder):
-    sent, call = [], replicas.Link.call
+    sent, call = [], replicas.Client.call
 
-    def measured(link, role, number, method, *arguments):
+    def measured(client, role, number, method, *arguments):
         if method == "run":
             sent.append(len(pickle.dumps(arguments[2:])))
-        return call(link, role, number, method, *arguments)
+        return call(client, role, number, method, *arguments)
 
-    monkeypatch.setattr(replicas.Link, "call", measured)
+    monkeypatch.setattr(replicas.Client, "call", measured)
     with strategy.distribute_dataset(rows_of(165), remainder=remainder) as dist:
         expected = [frozen(step)[0] for step in dist]
         for step in dist:  # Many times the budget, so every slot is reused.

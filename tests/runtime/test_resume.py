@@ -15,7 +15,7 @@ from support import (
 )
 
 import distinput as di
-from distinput.pipeline import checkpoint
+from distinput.pipeline.core import checkpoint
 
 Dataset = di.Dataset
 Policy = di.AutoShardPolicy

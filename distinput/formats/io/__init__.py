@@ -1,0 +1,1 @@
+"""Getting a file's bytes: listing, ranges and decompression."""

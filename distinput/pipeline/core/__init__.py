@@ -1,0 +1,1 @@
+"""What every operation stands on: nodes, lazy blocks, cursors and checkpoints."""

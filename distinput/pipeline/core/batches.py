@@ -1,0 +1,156 @@
+"""Blocks whose elements are batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.core import columns
+from distinput.pipeline.core.blocks import Block, Concrete, Rows, Table, join, join_origins
+from distinput.pipeline.core.collate import Cut, Stack
+from distinput.pipeline.core.columns import Gather, Selection
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.origins import Origins, Resolved, gravest, nowhere
+from distinput.ragged import offsets_of, spans
+
+
+@dataclass(frozen=True)
+class Batcher:
+    stage: str
+    collate: Stack
+    meter: Meter
+    empty: Callable[[], Nest] | None = None  # makes a batch of no rows
+
+
+class Batched(Block):
+    """Batch `i` is rows `bounds[i]:bounds[i + 1]`. Cutting it picks rows before they are computed."""
+
+    def __init__(self, rows: Block, bounds: np.ndarray, batcher: Batcher, origins: Origins | None = None):
+        self.rows = rows
+        self._bounds = bounds
+        self._batcher = batcher
+        self.origins = origins or _first_rows(rows.origins, bounds)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def volume(self) -> int:
+        return self.rows.volume()
+
+    def sizes(self) -> np.ndarray:
+        return self._bounds[1:] - self._bounds[:-1]
+
+    def take(self, selection: Selection) -> Block:
+        if isinstance(selection, slice) and selection.step is None:
+            start, stop, _ = selection.indices(len(self))
+            bounds = self._bounds[start : stop + 1]
+            rows = self.rows.take(slice(int(bounds[0]), int(bounds[-1])))
+            return Batched(rows, bounds - bounds[0], self._batcher, self.origins.take(selection))
+        elements = np.arange(len(self))[selection]
+        return self.cut(elements, np.zeros_like(elements), self.sizes()[elements])
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
+        starts, lengths = self._bounds[elements] + starts, stops - starts
+        bounds = offsets_of(lengths)
+        if len(starts) and (starts - starts[0] == bounds[:-1]).all():
+            rows = self.rows.take(slice(int(starts[0]), int(starts[0] + bounds[-1])))
+        else:
+            rows = self.rows.take(spans(starts, lengths))
+        return Batched(rows, bounds, self._batcher, self.origins.take(elements))
+
+    def failures(self) -> list[int]:
+        failed = self.rows.failures()
+        return np.unique(np.searchsorted(self._bounds, failed, "right") - 1).tolist() if failed else []
+
+    def force(self) -> Concrete:
+        rows = self.rows.force() if len(self.rows) else Rows([], self.origins)
+        collate = self._batcher.collate
+        with self._batcher.meter.stage(self._batcher.stage):
+            try:
+                if self.sizes().all():
+                    table = rows.table()
+                    cuts = collate.apply(
+                        lambda column, option: collate.many(column, table.index, self._bounds, option),
+                        table.data,
+                    )
+                    return Stacked(cuts, self._bounds, self.origins)
+            except (ValueError, TypeError):
+                pass  # One at a time finds out which batch is at fault, if any is.
+            listed = rows.rows()
+            batches = [self._one(listed.take(slice(*pair))) for pair in pairwise(self._bounds.tolist())]
+            return Rows(batches, self.origins, failed=True)
+
+    def _one(self, rows: Rows) -> Any:
+        batcher = self._batcher
+        if not len(rows) and batcher.empty:
+            return batcher.empty()
+        if failed := rows.failures():
+            return gravest(rows.items[position] for position in failed)
+        try:
+            return batcher.collate.apply(batcher.collate.one, nest.map_across(list, rows.items))
+        except (ValueError, TypeError) as error:
+            return rows.origins.failure(0, batcher.stage, str(error))
+
+    @classmethod
+    def merge(cls, blocks: Sequence["Batched"]) -> Block | None:
+        if any(block._batcher != blocks[0]._batcher for block in blocks):
+            return None
+        rows = join([block.rows for block in blocks if len(block.rows)] or [blocks[0].rows])
+        bounds = offsets_of(np.concatenate([block.sizes() for block in blocks]))
+        return Batched(rows, bounds, blocks[0]._batcher, join_origins(blocks))
+
+
+def _first_rows(origins: Origins, bounds: np.ndarray) -> Origins:
+    """A batch comes from where its first row does, and an empty one from nowhere."""
+
+    def resolve() -> Resolved:
+        is_full = bounds[:-1] < bounds[1:]
+        firsts = Origins.join([nowhere(1), origins.take(bounds[:-1][is_full])])
+        return firsts.take(is_full.cumsum() * is_full).resolved
+
+    return Origins(resolve)
+
+
+class Stacked(Concrete):
+    """Finished batches, each leaf still in one piece."""
+
+    def __init__(self, cuts: Nest, bounds: np.ndarray, origins: Origins):
+        self.cuts = cuts
+        self._bounds = bounds
+        self.origins = origins
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def volume(self) -> int:
+        return max(int(self._bounds[-1]), super().volume())
+
+    def sizes(self) -> np.ndarray:
+        return self._bounds[1:] - self._bounds[:-1]
+
+    def take(self, selection: Selection) -> Block:
+        return self.rows().take(selection)
+
+    def elements(self) -> list[Any]:
+        return self._elements
+
+    def table(self, promote: bool = False) -> Table:
+        sizes, cuts = self.sizes(), nest.leaves(self.cuts)
+        if (sizes != sizes[0]).any() or not all(isinstance(cut.rows, Gather) for cut in cuts):
+            return super().table(promote)
+        data = nest.map_leaves(
+            lambda cut: cut.rows.array().reshape(len(self), sizes[0], *cut.rows.shape[1:]), self.cuts
+        )
+        return Table(data, range(len(self)), self.origins)
+
+    def nbytes(self) -> int:
+        return sum(columns.size_of(cut.rows) for cut in nest.leaves(self.cuts))
+
+    @cached_property
+    def _elements(self) -> list[Any]:
+        return list(nest.unzip(Cut.batches, self.cuts))

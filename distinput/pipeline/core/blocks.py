@@ -1,0 +1,345 @@
+"""Blocks: runs of elements that are computed as late as possible.
+
+Picking elements from a block (`take`) does no work; only `force` runs user functions. So whatever
+shuffles, skips or shards a pipeline is pushed to the source without rewriting the plan, and a
+function runs only for the elements that somebody asks for.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.core import columns
+from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, grouped, inverse, select
+from distinput.pipeline.core.origins import Failure, Origins, gravest
+from distinput.ragged import Ragged, offsets_of
+from distinput.values import rows_in
+
+NO_AXIS = -1  # in `sizes`: the element has no batch axis
+_ROW_BYTES = 256  # in `volume`: the size of an ordinary row
+
+
+class Block(ABC):
+    origins: Origins
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, selection: Selection) -> "Block":
+        """Some of the elements, in the order given."""
+
+    @abstractmethod
+    def force(self) -> "Concrete":
+        """Compute the elements. One that cannot be computed becomes a `Failure`."""
+
+    def failures(self) -> list[int]:
+        """The positions of the elements that are already known to have failed, in order."""
+        return []
+
+    def volume(self) -> int:
+        """How many source rows the block stands for. A large one that is in memory counts as several."""
+        return len(self)
+
+    def sizes(self) -> np.ndarray | None:
+        """The rows in each element, if that is known without forcing it."""
+        return None
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Block":
+        """Rows `starts[i]:stops[i]` of element `elements[i]`. Needs `sizes`."""
+        return self.force().rows().cut(elements, starts, stops)
+
+    @classmethod
+    def merge(cls, blocks: Sequence[Self]) -> "Block | None":
+        """The blocks as one of their own kind, if they are alike enough."""
+        return None
+
+
+class Concrete(Block):
+    """A block on which no user function is left to run."""
+
+    def force(self) -> Self:
+        return self
+
+    @abstractmethod
+    def elements(self) -> list[Any]: ...
+
+    @abstractmethod
+    def nbytes(self) -> int:
+        """An estimate."""
+
+    @abstractmethod
+    def sizes(self) -> np.ndarray: ...
+
+    def volume(self) -> int:
+        return max(len(self), self.nbytes() // _ROW_BYTES)
+
+    def rows(self) -> "Rows":
+        return Rows(self.elements(), self.origins)
+
+    def table(self, promote: bool = False) -> "Table":
+        """The elements as columns. Raises `ValueError` if they do not fit, or if one has failed."""
+        return self.rows().table(promote)
+
+
+@dataclass(eq=False, repr=False)
+class Rows(Concrete):
+    """A list of elements."""
+
+    items: list[Any]
+    origins: Origins
+    failed: bool = False  # Some may be failures.
+    raw: bool = False  # They may still hold Python numbers and lists.
+    shared: bool = False  # Their source keeps them, so whoever might change them gets copies.
+    # Which columns were `Ragged`, if these were a table. A vectorized function must get the same kinds
+    # of column whether or not a failure nearby turned its block into rows.
+    ragged: Nest = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def take(self, selection: Selection) -> "Rows":
+        items = self.items
+        taken = items[selection] if isinstance(selection, slice) else [items[i] for i in selection.tolist()]
+        return Rows(taken, self.origins.take(selection), self.failed, self.raw, self.shared, self.ragged)
+
+    def with_items(self, items: list[Any]) -> "Rows":
+        return Rows(items, self.origins, self.failed, ragged=self.ragged)
+
+    def failures(self) -> list[int]:
+        return [i for i, item in enumerate(self.items) if type(item) is Failure] if self.failed else []
+
+    def elements(self) -> list[Any]:
+        if self.shared:
+            self.items, self.shared = list(map(columns.copy_value, self.items)), False
+        if self.raw:
+            self.items, self.raw = columns.as_elements(self.items), False
+        return self.items
+
+    def nbytes(self) -> int:
+        return columns.sampled_size(self.items)
+
+    def sizes(self) -> np.ndarray:
+        sizes = [NO_AXIS if size is None else size for size in map(rows_in, self.elements())]
+        return np.array(sizes, np.int64)
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Rows":
+        items = self.elements()
+        pieces = [
+            items[i] if type(items[i]) is Failure else slice_rows(items[i], start, stop)
+            for i, start, stop in zip(elements.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        ]
+        return Rows(pieces, self.origins.take(elements), self.failed)
+
+    def rows(self) -> "Rows":
+        return self
+
+    def table(self, promote: bool = False) -> "Table":
+        if self.failures():
+            raise columns.Irregular("An element has failed.")
+        data = nest.map_across(lambda values: columns.to_column(values, promote), self.items)
+        if not nest.leaves(data):
+            raise columns.Irregular("The elements have no leaves.")
+        if self.ragged is not None:
+            pairs = [data, self.ragged]
+            data = nest.map_across(lambda pair: columns.as_ragged(pair[0]) if pair[1] else pair[0], pairs)
+        return Table(data, range(len(self)), self.origins)
+
+    @classmethod
+    def merge(cls, blocks: Sequence["Rows"]) -> "Rows":
+        items = list(chain.from_iterable([block.items for block in blocks]))
+        failed, raw = any(block.failed for block in blocks), any(block.raw for block in blocks)
+        ragged = next((block.ragged for block in blocks if block.ragged is not None), None)
+        return Rows(items, join_origins(blocks), failed, raw, any(block.shared for block in blocks), ragged)
+
+
+class Table(Concrete):
+    """The rows `index` of a nest of columns. They are gathered when they are read."""
+
+    def __init__(self, data: Nest, index: Index, origins: Origins):
+        self.data = data
+        self.index = index
+        self.origins = origins
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def take(self, selection: Selection) -> "Table":
+        return Table(self.data, select(self.index, selection), self.origins.take(selection))
+
+    def gathered(self) -> Nest:
+        return nest.map_leaves(lambda column: columns.gather(column, self.index), self.data)
+
+    def elements(self) -> list[Any]:
+        return list(nest.unzip(iter, self.gathered()))
+
+    def nbytes(self) -> int:
+        return columns.size_of(self.data) * len(self) // max(1, len(nest.leaves(self.data)[0]))
+
+    def sizes(self) -> np.ndarray:
+        lengths = [
+            column.lengths[as_array(self.index)]
+            if isinstance(column, Ragged)
+            else np.full(len(self), column.shape[1] if column.ndim > 1 else NO_AXIS)
+            for column in nest.leaves(self.data)
+        ]
+        if len(lengths) == 1:
+            return lengths[0]
+        return np.where(np.equal(lengths, lengths[0]).all(axis=0), lengths[0], NO_AXIS)
+
+    def rows(self) -> Rows:
+        ragged = nest.map_leaves(lambda column: isinstance(column, Ragged), self.data)
+        return Rows(self.elements(), self.origins, ragged=ragged if any(nest.leaves(ragged)) else None)
+
+    def table(self, promote: bool = False) -> "Table":
+        return self
+
+    @classmethod
+    def merge(cls, blocks: Sequence["Table"]) -> "Table | None":
+        origins = join_origins(blocks)
+        if all(block.data is blocks[0].data for block in blocks):
+            return Table(blocks[0].data, join_indices([block.index for block in blocks]), origins)
+        try:
+            data = nest.map_across(columns.concatenate, [block._peeked() for block in blocks])
+        except ValueError:
+            return None
+        return Table(data, range(sum(map(len, blocks))), origins)
+
+    def _peeked(self) -> Nest:
+        """Like `gathered`, for a caller that makes its own copy."""
+        if isinstance(self.index, np.ndarray):
+            return self.gathered()
+        rows = as_selection(self.index)
+        return nest.map_leaves(lambda column: column[rows], self.data)
+
+
+class Joined(Block):
+    """Elements `index` of unlike blocks laid end to end."""
+
+    def __init__(self, parts: Sequence[Block], index: Index, bounds: np.ndarray, origins: Origins):
+        self._parts = parts
+        self._index = index
+        self._bounds = bounds
+        self.origins = origins
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def take(self, selection: Selection) -> Block:
+        return Joined(self._parts, select(self._index, selection), self._bounds, self.origins.take(selection))
+
+    def force(self) -> Concrete:
+        order, pieces = self._pieces
+        forced = [piece.force() for piece in pieces]
+        whole = join(forced)
+        if not isinstance(whole, Concrete):
+            whole = Rows.merge([piece.rows() for piece in forced])
+        in_order = (order[:-1] < order[1:]).all()  # Then there is no need to gather the rows again.
+        return whole if in_order else whole.take(inverse(order)).force()
+
+    def failures(self) -> list[int]:
+        order, pieces = self._pieces
+        starts = offsets_of([len(piece) for piece in pieces])
+        return sorted(int(order[starts[p] + i]) for p, piece in enumerate(pieces) for i in piece.failures())
+
+    def sizes(self) -> np.ndarray | None:
+        order, pieces = self._pieces
+        known = [sizes for piece in pieces if (sizes := piece.sizes()) is not None]
+        return np.concatenate(known)[inverse(order)] if len(known) == len(pieces) else None
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
+        order, runs = self._runs(as_array(self._index)[elements])
+        cuts = [part.cut(run, starts[at], stops[at]) for part, run, at in runs]
+        return join(cuts).take(inverse(order))
+
+    @cached_property
+    def _pieces(self) -> tuple[np.ndarray, list[Block]]:
+        """What is taken from each part, and the position in this block of each of those elements."""
+        order, runs = self._runs(as_array(self._index))
+        return order, [part.take(run) for part, run, _ in runs]
+
+    def _runs(self, index: np.ndarray) -> tuple[np.ndarray, list[tuple[Block, np.ndarray, np.ndarray]]]:
+        """The positions in `index`, part by part; and each part with its elements and their positions."""
+        owners = self._bounds.searchsorted(index, "right") - 1
+        order, counts = grouped(owners, len(self._parts))
+        elements, edges = (index - self._bounds[owners])[order], offsets_of(counts)
+        spans = [(part, slice(edges[part], edges[part + 1])) for part in counts.nonzero()[0].tolist()]
+        return order, [(self._parts[part], elements[span], order[span]) for part, span in spans]
+
+
+class Zipped(Block):
+    """A nest of equally long blocks."""
+
+    def __init__(self, parts: Nest, origins: Origins):
+        self._parts = parts
+        self.origins = origins
+
+    def __len__(self) -> int:
+        return len(nest.leaves(self._parts)[0])
+
+    def take(self, selection: Selection) -> Block:
+        parts = nest.map_leaves(lambda part: part.take(selection), self._parts)
+        return Zipped(parts, self.origins.take(selection))
+
+    def force(self) -> Concrete:
+        parts = nest.map_leaves(lambda part: part.force(), self._parts)
+        if all(isinstance(part, Table) for part in nest.leaves(parts)):
+            return Table(nest.map_leaves(Table.gathered, parts), range(len(self)), self.origins)
+        items = list(nest.unzip(lambda part: part.elements(), parts))
+        failed = {position for part in nest.leaves(parts) for position in part.failures()}
+        for position in failed:
+            items[position] = gravest(leaf for leaf in nest.leaves(items[position]) if type(leaf) is Failure)
+        return Rows(items, self.origins, bool(failed))
+
+    def failures(self) -> list[int]:
+        return sorted({i for part in nest.leaves(self._parts) for i in part.failures()})
+
+    def volume(self) -> int:
+        return max(part.volume() for part in nest.leaves(self._parts))
+
+    @classmethod
+    def merge(cls, blocks: Sequence["Zipped"]) -> Block | None:
+        try:
+            return Zipped(nest.map_across(join, [block._parts for block in blocks]), join_origins(blocks))
+        except ValueError:
+            return None
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """The blocks end to end."""
+    if len(blocks) == 1:
+        return blocks[0]
+    kind = type(blocks[0])
+    merged = kind.merge(blocks) if all(type(block) is kind for block in blocks) else None
+    if merged is not None:
+        return merged
+    bounds = offsets_of([len(block) for block in blocks])
+    return Joined(blocks, range(bounds[-1]), bounds, join_origins(blocks))
+
+
+def join_origins(blocks: Iterable[Block]) -> Origins:
+    return Origins.join([block.origins for block in blocks])
+
+
+def join_indices(indices: Sequence[Index]) -> Index:
+    first, last = indices[0], indices[-1]
+    if isinstance(first, range) and isinstance(last, range):
+        whole, start = range(first.start, last.stop, first.step), 0
+        if all(isinstance(i, range) and i == whole[start : (start := start + len(i))] for i in indices):
+            return whole[:start]
+    return np.concatenate(list(map(as_array, indices)))
+
+
+def without(count: int, positions: list[int]) -> np.ndarray:
+    return np.delete(np.arange(count), positions)
+
+
+def slice_rows(value: Nest, start: int, stop: int) -> Nest:
+    return nest.map_leaves(lambda leaf: leaf[start:stop], value)

@@ -1,0 +1,173 @@
+"""Reading an input by exact counts, with a position that can be saved between any two elements."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.core.blocks import Block, Concrete, join
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Blocks, Context, Node
+from distinput.pipeline.core.origins import Failure
+from distinput.spec import spec_of
+
+Mark = list[Any]  # a block's state, and how many elements on from it
+
+MAX_BLOCK_ROWS = 65_536  # bounds the index arrays that an operation makes at once
+_SMALL_BLOCK_ROWS = 1024
+_MERGED_ROWS = 4096
+_MERGE_SECONDS = 0.002
+_PROBE_FAILURES = 100
+
+
+class Pace:
+    """How many elements to compute at once: one at first, then as many as fit a time and a size."""
+
+    def __init__(self, seconds: float = 0.02, nbytes: int = 1 << 20, most: int = MAX_BLOCK_ROWS):
+        self._seconds = seconds
+        self._nbytes = nbytes
+        self._most = most
+        self._by_time = 1
+        self._by_size = most
+
+    def count(self, multiple: int = 1) -> int:
+        """With threads, a `multiple` of their number."""
+        count = max(1, min(self._by_time, self._by_size))
+        return count if multiple == 1 else multiple * max(count // multiple, 1 + (self._by_time > 1))
+
+    def update(self, count: int, seconds: float, nbytes: int) -> None:
+        wanted = count * self._seconds / max(seconds, 1e-9)
+        self._by_time = int(min(wanted, max(count * 8, self._by_time), self._most))
+        self._by_size = count * self._nbytes // max(nbytes, 1)
+
+
+class Cursor:
+    """A node's elements, still lazy."""
+
+    def __init__(self, node: Node, context: Context, mark: Mark | None = None):
+        self._blocks = self._read(node, context, mark)
+        self._held: deque[tuple[Mark, Block, int]] = deque()  # each with its length
+        self._used = 0
+        self._available = 0
+        self._end: Mark = mark or [None, 0]
+
+    def fill(self, count: float) -> int:
+        """Read on until `count` elements are at hand. Returns how many of them there are."""
+        while self._available < count:
+            if (read := next(self._blocks, None)) is None:
+                return self._available
+            self._held.append((*read, length := len(read[1])))
+            self._available += length
+        return int(count)
+
+    def ready(self, most: int = MAX_BLOCK_ROWS) -> int:
+        """How many elements can be had without joining blocks; 0 at the end."""
+        return min(most, self._held[0][2] - self._used) if self._available or self.fill(1) else 0
+
+    def look(self, count: int) -> Block:
+        """The next `count` elements, which must be at hand."""
+        pieces, start = [], self._used
+        for _, block, length in self._held:
+            stop = min(length, start + count)
+            pieces.append(block if stop - start == length else block.take(slice(start, stop)))
+            count -= stop - start
+            start = 0
+            if not count:
+                break
+        return join(pieces)
+
+    def advance(self, count: int) -> None:
+        self._available -= count
+        self._used += count
+        while self._held and self._used >= self._held[0][2]:
+            mark, _, length = self._held.popleft()
+            self._used -= length
+            self._end = moved(mark, length)
+
+    def take(self, count: int) -> Block:
+        block = self.look(count)
+        self.advance(count)
+        return block
+
+    def mark(self) -> Mark:
+        """The position of the next element."""
+        return moved(self._held[0][0], self._used) if self._held else self._end
+
+    def groups(self, size: int, most: int = MAX_BLOCK_ROWS) -> int:
+        """The next count that is whole groups of `size`, or what is left if that is less than one."""
+        ready = self.ready(max(size, most))
+        return ready - ready % size or self.fill(size)
+
+    @staticmethod
+    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
+        start, skip = mark or (None, 0)
+        for state, block in _merged(node.run(context, start)):
+            if not skip:
+                yield [state, 0], block
+            elif skip < len(block):
+                yield [state, skip], block.take(slice(skip, None))
+                skip = 0
+            else:
+                skip -= len(block)
+
+
+class ForcedCursor(Cursor):
+    """A cursor whose elements are computed once, however often they are looked at."""
+
+    @staticmethod
+    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
+        return forced(node, context, mark)
+
+
+def _merged(blocks: Blocks) -> Blocks:
+    """Each block, joined with those after it if they are small and quick to come."""
+    wanted, large = 1, None
+    while True:
+        deadline = perf_counter() + _MERGE_SECONDS
+        first, large = large or next(blocks, None), None
+        if first is None:
+            return
+        run, rows = [first[1]], first[1].volume()
+        if rows < _SMALL_BLOCK_ROWS:
+            while rows < wanted and perf_counter() < deadline and (more := next(blocks, None)):
+                if (volume := more[1].volume()) >= _SMALL_BLOCK_ROWS:
+                    large = more
+                    break
+                run.append(more[1])
+                rows += volume
+        wanted = min(wanted * 2, _MERGED_ROWS)
+        yield first[0], join(run)
+
+
+def forced(
+    node: Node, context: Context, mark: Mark | None, pace: Pace | None = None
+) -> Iterator[tuple[Mark, Concrete]]:
+    """A node's elements, computed a block at a time."""
+    cursor, pace = Cursor(node, context, mark), pace or Pace()
+    while cursor.fill(1):
+        threads = 1 if context.probing else node.at_once(context.meter)
+        count = cursor.groups(threads, pace.count(threads))
+        mark, start = cursor.mark(), perf_counter()
+        block = cursor.take(count).force()
+        pace.update(count, perf_counter() - start, block.nbytes())
+        yield mark, block
+
+
+def moved(mark: Mark, count: int) -> Mark:
+    return [mark[0], mark[1] + count]
+
+
+def learn_spec(node: Node) -> Nest:
+    """The spec of the first element that can be made, or `None` if there are no elements."""
+    failures: list[Failure] = []
+    blocks = forced(node, Context(Meter(), probing=True), None)
+    for element in islice((each for _, block in blocks for each in block.elements()), _PROBE_FAILURES):
+        if type(element) is not Failure:
+            return nest.map_leaves(spec_of, element)
+        failures.append(element)
+    if failures:
+        raise failures[0].error()
+    return None

@@ -1,0 +1,134 @@
+"""Where elements came from: this names a bad record, and keys `random_map`."""
+
+import enum
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from distinput.errors import DataError
+from distinput.pipeline.core.columns import Index, Selection, as_array, select
+from distinput.pipeline.core.hashing import mix, scramble
+
+
+@dataclass(slots=True)
+class Place:
+    """One pass over one file or in-memory source."""
+
+    key_parts: tuple[int, ...]  # mixed only if a key is asked for
+    file: str | None = None
+    locate: Callable[[int], str] = "row {}".format
+
+
+class Resolved(NamedTuple):
+    places: np.ndarray
+    positions: np.ndarray
+    keys: np.ndarray
+
+
+class Origins:
+    """The origin of each element of a block. Few runs need them, so they are worked out on demand."""
+
+    def __init__(self, resolve: Callable[[], Resolved]):
+        self._resolve = resolve
+
+    @cached_property
+    def resolved(self) -> Resolved:
+        return self._resolve()
+
+    def take(self, selection: Selection) -> "Origins":
+        return Origins(lambda: Resolved(*(column[selection] for column in self.resolved)))
+
+    def derive(self, parts: np.ndarray) -> "Origins":
+        """The same records with new keys, for the numbered parts of one element or copies of it."""
+        return Origins(lambda: self.resolved._replace(keys=scramble(self.resolved.keys, parts)))
+
+    @staticmethod
+    def join(origins: Sequence["Origins"]) -> "Origins":
+        return Origins(
+            lambda: Resolved(*map(np.concatenate, zip(*(each.resolved for each in origins), strict=True)))
+        )
+
+    def failure(self, index: int, stage: str, cause: BaseException | str) -> "Failure":
+        return Failure(stage, cause, self.resolved.places[index], int(self.resolved.positions[index]))
+
+
+class SourceOrigins(Origins):
+    """Positions in one place. A slice stays cheap even if the source has 10^12 rows."""
+
+    def __init__(self, place: Place, positions: Index | Callable[[], Index]):
+        self._place = place
+        self._positions = positions
+
+    def take(self, selection: Selection) -> Origins:
+        return SourceOrigins(self._place, lambda: select(self._index(), selection))
+
+    def _index(self) -> Index:
+        if callable(positions := self._positions):
+            positions = self._positions = positions()
+        return positions
+
+    def _resolve(self) -> Resolved:  # type: ignore[override]
+        positions = as_array(self._index())
+        keys = scramble(mix(*self._place.key_parts), positions)
+        return Resolved(np.full(len(positions), self._place), positions, keys)
+
+
+def nowhere(count: int) -> Origins:
+    """For elements that come from no record, such as batches of no rows."""
+    return SourceOrigins(Place(()), np.zeros(count, np.int64))
+
+
+class Loss(enum.IntEnum):
+    """What skipping a failure would lose."""
+
+    ELEMENT = enum.auto()
+    REST = enum.auto()  # of its file or generator
+    UNKNOWN = enum.auto()  # It depends on the moment or on the plan, so it is never skipped.
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    """Stands in for an element that could not be made.
+
+    It travels like any element, so it surfaces at the same position whatever the block sizes, and
+    `ignore_errors` can drop it.
+    """
+
+    stage: str
+    cause: BaseException | str
+    place: Place
+    position: int | None
+    loss: Loss = Loss.ELEMENT
+    note: str = ""
+
+    def summary(self, worker: int | None = None) -> str:
+        where = ", ".join(filter(None, (self.place.file, self._record)))
+        cause = self.cause if isinstance(self.cause, str) else f"{type(self.cause).__name__}: {self.cause}"
+        on_worker = "" if worker is None else f" on worker {worker}"
+        return f"{self.stage} failed{on_worker}{where and ' at '}{where}: {cause}{self.note}"
+
+    def error(self, worker: int | None = None) -> DataError:
+        message = self.summary(worker)
+        if not isinstance(self.cause, str):
+            message += "\n\n" + "".join(traceback.format_exception(self.cause))
+        error = DataError(message, self.stage, worker, self.place.file, self._record)
+        error.__cause__ = None if isinstance(self.cause, str) else self.cause
+        return error
+
+    @cached_property
+    def _record(self) -> str | None:
+        if self.position is None:
+            return None
+        try:
+            return self.place.locate(self.position)
+        except Exception:  # Locating reads the file again, and the file may be what failed.
+            return f"position {self.position}"
+
+
+def gravest(failures: Iterable[Failure]) -> Failure:
+    """The one to stand for several: the first, unless that would hide a greater loss."""
+    return max(failures, key=lambda failure: failure.loss)

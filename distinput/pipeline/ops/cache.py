@@ -1,0 +1,170 @@
+"""Keeping a pipeline's elements in memory, each computed when it is first asked for."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count as count_from
+from typing import Any
+
+import numpy as np
+
+from distinput import nest
+from distinput.pipeline.core import columns
+from distinput.pipeline.core.blocks import (
+    Block,
+    Concrete,
+    Joined,
+    Rows,
+    Table,
+    join,
+    join_indices,
+    join_origins,
+)
+from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
+from distinput.pipeline.core.cursor import Cursor, Mark
+from distinput.pipeline.core.hashing import mix
+from distinput.pipeline.core.node import Blocks, Context, Node, State
+from distinput.pipeline.core.origins import Origins
+from distinput.ragged import offsets_of
+
+
+class Page:
+    """One lazy block, and those of its elements that have been computed."""
+
+    def __init__(self, block: Block):
+        self.origins = block.origins
+        self._block = block
+        self._failures = block.failures()  # Those found by computing must not change what `skip` keeps later.
+        self._pieces: list[Concrete] = []
+        self._slots = np.full(len(block), -1)  # in the pieces laid end to end
+        self._stored = 0
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def failures(self, index: Index) -> list[int]:
+        return np.flatnonzero(np.isin(as_array(index), self._failures)).tolist() if self._failures else []
+
+    def read(self, index: Index, origins: Origins) -> Concrete:
+        with self._lock:
+            if self._stored == len(self):
+                block = self._block.take(as_selection(index)).force()
+            else:
+                index = as_array(index)
+                if len(missing := np.unique(index[self._slots[index] < 0])):
+                    self._store(missing)
+                bounds = offsets_of([len(piece) for piece in self._pieces])
+                block = Joined(list(self._pieces), self._slots[index], bounds, origins).force()
+        if isinstance(block, Table):
+            return Table(nest.map_leaves(columns.borrowed, block.data), block.index, origins)
+        rows = block.rows()
+        return Rows(rows.items, origins, rows.failed, shared=True, ragged=rows.ragged)
+
+    def _store(self, missing: np.ndarray) -> None:
+        piece = self._block.take(missing).force()
+        if not isinstance(piece, Table):
+            piece = piece.rows().with_items(piece.elements())
+        self._pieces.append(piece)
+        self._slots[missing] = np.arange(self._stored, self._stored + len(missing))
+        self._stored += len(missing)
+        if self._stored == len(self):  # The inputs can go.
+            self._block = _compact(join(self._pieces).force().take(self._slots).force())
+            self._pieces, self._slots = [self._block.force()], np.arange(len(self))
+
+
+def _compact(block: Concrete) -> Concrete:
+    """As columns in their own order if the elements are all alike, since those batch fastest."""
+    with suppress(ValueError):
+        table = block.table()
+        plain = all(isinstance(c, np.ndarray) and c.dtype != object for c in nest.leaves(table.data))
+        if table is block or (plain and _all_numpy(block)):
+            return Table(table.gathered(), range(len(block)), block.origins)
+    return block
+
+
+def _all_numpy(block: Concrete) -> bool:
+    """Columns would turn any other object, such as a PIL image, into an array."""
+    kinds = nest.map_across(lambda leaves: set(map(type, leaves)), block.elements())
+    return all(issubclass(kind, np.ndarray | np.generic) for each in nest.leaves(kinds) for kind in each)
+
+
+class Cached(Block):
+    def __init__(self, page: Page, index: Index, origins: Origins):
+        self._page = page
+        self._index = index
+        self.origins = origins
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def take(self, selection: Selection) -> Block:
+        return Cached(self._page, select(self._index, selection), self.origins.take(selection))
+
+    def force(self) -> Concrete:
+        return self._page.read(self._index, self.origins)
+
+    def failures(self) -> list[int]:
+        return self._page.failures(self._index)
+
+    @classmethod
+    def merge(cls, blocks: Sequence["Cached"]) -> Block | None:
+        if any(block._page is not blocks[0]._page for block in blocks):
+            return None
+        return Cached(blocks[0]._page, join_indices([block._index for block in blocks]), join_origins(blocks))
+
+
+class Store:
+    """The pages read so far. An iterator that goes further than those before it adds to them."""
+
+    def __init__(self, node: Node):
+        self._node = node
+        self._pages: list[Page] = []
+        self._cursor: Cursor | None = None
+        self._mark: Mark | None = None
+        self._lock = threading.Lock()
+
+    def page(self, number: int, context: Context) -> Page | None:
+        with self._lock:
+            if number == len(self._pages):
+                # A cursor that was interrupted is not kept: it would look as if it had ended.
+                cursor, self._cursor = self._cursor or Cursor(self._node, context, self._mark), None
+                if count := cursor.ready():
+                    self._pages.append(Page(cursor.take(count)))
+                self._cursor, self._mark = cursor, cursor.mark()
+            return self._pages[number] if number < len(self._pages) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(Node):
+    keeps_rows = False
+
+    def run(self, context: Context, state: State) -> Blocks:
+        if context.probing:
+            yield from self.input.run(context, state)
+            return
+        # Whichever epoch fills it, a cache holds the first pass of epoch 0, so a restore finds the same.
+        rotation = context.rotation % len(context.shard.weights) if context.shard else 0
+        upstream = Context(context.meter, shard=context.shard, rotation=rotation)
+        store = self._stores.setdefault((context.shard, rotation), Store(self.input))
+        salt = mix(context.branch, context.passes) >> 1
+        start, position = state or 0, 0
+        for number in count_from():
+            if (page := store.page(number, upstream)) is None:
+                return
+            block = Cached(page, range(len(page)), page.origins.derive(np.broadcast_to(salt, len(page))))
+            if position + len(page) > start:
+                yield max(start, position), block.take(slice(max(0, start - position), None))
+            position += len(page)
+
+    def describe(self) -> str:
+        return "cache"
+
+    @cached_property
+    def _stores(self) -> dict[Any, Store]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"inputs": self.inputs}

@@ -1,0 +1,153 @@
+"""Operations that apply a function to each element."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.random import PCG64, Generator
+from numpy.random.bit_generator import ISeedSequence
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.core.blocks import Block, Concrete, Rows, join
+from distinput.pipeline.core.calls import call_each, call_vectorized, rowwise
+from distinput.pipeline.core.columns import Selection
+from distinput.pipeline.core.cursor import learn_spec
+from distinput.pipeline.core.hashing import mix
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Blocks, Context, Node, Seed, State, function_name, stage_name
+from distinput.pipeline.core.origins import Failure, nowhere
+from distinput.spec import spec_of, zeros_of
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Node):
+    fn: Callable[..., Any]
+    vectorized: bool = False
+
+    operation: ClassVar[str]
+    calls_user: ClassVar[bool] = True
+
+    @cached_property
+    def stage(self) -> str:
+        return stage_name(self.operation, self.fn)
+
+    def describe(self) -> str:
+        return self.stage
+
+    def identity(self) -> Any:
+        return f"{self.operation}({function_name(self.fn)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Function):
+    threads: int = 1
+
+    operation: ClassVar[str] = "map"
+    exact = False
+
+    def run(self, context: Context, state: State) -> Blocks:
+        context.meter.parallel_calls = max(context.meter.parallel_calls, self.threads)
+        return ((start, Mapped(block, self, context)) for start, block in self.input.run(context, state))
+
+    def apply(self, block: Concrete, context: Context) -> Concrete:
+        if not self.vectorized:
+            return call_each(self.fn, block, self.stage, self.threads)
+        if self.batch_axes:
+            return call_each(partial(rowwise, self.fn), block, self.stage, self.threads, unpack=False)
+        return call_vectorized(self.fn, block, self.stage)
+
+    def at_once(self, meter: Meter) -> int:
+        return max(self.threads, self.input.at_once(meter))
+
+    @property
+    def keeps_rows(self) -> bool:
+        return self.vectorized
+
+    @cached_property
+    def spec(self) -> Nest:
+        spec = learn_spec(self)
+        if spec is None and self.input.spec is not None:
+            # With no element to learn from, zeros still give the structure of an empty batch.
+            zeros = Rows([zeros_of(self.input.spec, 1)], nowhere(1))
+            [result] = self.apply(zeros, Context(Meter())).elements()
+            spec = None if type(result) is Failure else nest.map_leaves(spec_of, result)
+        if spec is not None and self.batch_axes:
+            # The first batch cannot tell whether the last is as long.
+            spec = nest.map_leaves(lambda leaf: leaf.with_rows(None), spec)
+        return spec
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RandomMap(Map):
+    seed: Seed
+    depth: int  # tells apart two operations with one seed
+
+    operation: ClassVar[str] = "random_map"
+
+    def apply(self, block: Concrete, context: Context) -> Concrete:
+        key = mix(self.seed.value, self.depth, context.epoch)
+        rows = block.origins.resolved.keys
+        words = np.stack([rows, np.full_like(rows, key), rows ^ np.uint64(key), rows], axis=1)
+        pairs: list[Any] = list(zip(block.elements(), words, strict=True))
+        for position in (failed := block.failures()):  # A failure is passed on bare.
+            pairs[position] = pairs[position][0]
+        return call_each(self._call, Rows(pairs, block.origins, bool(failed)), self.stage, self.threads)
+
+    def _call(self, element: Nest, words: np.ndarray) -> Any:
+        # `call` is written out, since passing on a keyword adds a tenth to a cheap function.
+        rng = Generator(PCG64(_Keys(words)))  # type: ignore[arg-type]
+        return self.fn(*element, rng=rng) if type(element) is tuple else self.fn(element, rng=rng)
+
+    def identity(self) -> Any:
+        return super().identity() + ("" if self.seed.drawn else f" with seed {self.seed.value}")
+
+
+class _Keys(ISeedSequence):
+    """Seeds a generator with keys that are well mixed already, at a fraction of the usual cost."""
+
+    def __init__(self, words: np.ndarray):
+        self._words = words  # the four uint64 that PCG64 asks for
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return self._words if n_words == 4 and dtype is np.uint64 else self._words.view(dtype)[:n_words]
+
+
+class Mapped(Block):
+    def __init__(self, parent: Block, node: Map, context: Context):
+        self._parent = parent
+        self._node = node
+        self._context = context
+        self.origins = parent.origins
+
+    def __len__(self) -> int:
+        return len(self._parent)
+
+    def take(self, selection: Selection) -> Block:
+        return Mapped(self._parent.take(selection), self._node, self._context)
+
+    def force(self) -> Concrete:
+        block = self._parent.force()
+        with self._context.meter.stage(self._node.stage):
+            return self._node.apply(block, self._context)
+
+    def failures(self) -> list[int]:
+        return self._parent.failures()
+
+    def volume(self) -> int:
+        return self._parent.volume()
+
+    def sizes(self) -> np.ndarray | None:
+        return self._parent.sizes() if self._node.vectorized and self._node.batch_axes else None
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
+        return Mapped(self._parent.cut(elements, starts, stops), self._node, self._context)
+
+    @classmethod
+    def merge(cls, blocks: Sequence["Mapped"]) -> Block | None:
+        first = blocks[0]
+        if any(b._node is not first._node or b._context.epoch != first._context.epoch for b in blocks):
+            return None
+        return Mapped(join([block._parent for block in blocks]), first._node, first._context)

@@ -1,0 +1,184 @@
+"""Operations that make batches, and take them apart."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.core import columns
+from distinput.pipeline.core.batches import Batched, Batcher
+from distinput.pipeline.core.blocks import NO_AXIS, Block, Concrete, Rows, Table
+from distinput.pipeline.core.collate import Pad, Stack
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, forced
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, is_endless, size_if_certain
+from distinput.pipeline.core.origins import Failure, Origins, Resolved, nowhere
+from distinput.ragged import offsets_of, spans
+from distinput.spec import ArraySpec, zeros_of
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping(Node):
+    collate: Stack
+    drop_remainder: bool
+
+    def batch_spec(self, size: int | None) -> Nest:
+        rows = self.input.spec
+        return rows and self.collate.apply(lambda row, option: self.collate.spec(row, size, option), rows)
+
+    @property
+    def order_free(self) -> bool:
+        # Each worker would drop a remainder of its own, and have its own short batches to stack.
+        return is_endless(self.input) or not (self.drop_remainder or self.input.batch_axes)
+
+    def dropping(self) -> str:
+        return ", drop_remainder=True" if self.drop_remainder else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Grouping):
+    sizes: tuple[int, ...]  # in a cycle
+    operation: str
+
+    def run(self, context: Context, state: State) -> Blocks:
+        mark, phase = state or (None, 0)
+        cursor = Cursor(self.input, self.upstream(context), mark)
+        batcher = Batcher(self.operation, self.collate, context.meter, self._empty)
+        while True:
+            cycle = self.sizes[phase:] + self.sizes[:phase]
+            need = next(size for size in cycle if size)
+            count = max(cursor.ready(max(need, MAX_BLOCK_ROWS)), cursor.fill(need))
+            if len(cycle) == 1:
+                bounds = np.arange(0, count + 1, need)
+            else:
+                bounds = offsets_of(np.tile(cycle, count // sum(cycle) + 1))
+                bounds = bounds[bounds <= count]
+            if 0 < count < need and (not self.drop_remainder or cursor.look(count).failures()):
+                bounds = np.append(bounds, count)
+            if len(bounds) > 1:
+                before = [cursor.mark(), phase]
+                rows = cursor.take(int(bounds[-1])) if bounds[-1] else Rows([], nowhere(0))
+                yield before, Batched(rows, bounds, batcher)
+            if count < need:
+                return
+            phase = (phase + len(bounds) - 1) % len(cycle)
+
+    def at_once(self, meter: Meter) -> int:
+        return -(-self.input.at_once(meter) // max(self.sizes))
+
+    def _empty(self) -> Nest:
+        return zeros_of(self.batch_spec(0), 0)
+
+    def describe(self) -> str:
+        sizes = self.sizes[0] if len(self.sizes) == 1 else list(self.sizes)
+        return f"{self.operation}({sizes}{self.dropping()})"
+
+    @cached_property
+    def spec(self) -> Nest:
+        fixed = len(set(self.sizes)) == 1 and self.drop_remainder
+        return self.batch_spec(self.sizes[0] if fixed else None)
+
+    @cached_property
+    def size(self) -> Size:
+        rows = self.input.size
+        if rows is None or rows == math.inf or len(self.sizes) > 1:
+            return math.inf if rows == math.inf else None
+        return rows // self.sizes[0] if self.drop_remainder else -(-rows // self.sizes[0])
+
+    @cached_property
+    def batch_axes(self) -> tuple[tuple[int, ...], ...]:
+        return (self.sizes, *self.input.batch_axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Unbatch(Node):
+    """Computes its input to find the rows, so it suits any elements."""
+
+    eager: ClassVar[bool] = True
+
+    def run(self, context: Context, state: State) -> Blocks:
+        for mark, block in forced(self.input, context, state):
+            if len(rows := _rows_of(block)):
+                yield mark, rows
+
+    def describe(self) -> str:
+        return "unbatch"
+
+    @cached_property
+    def spec(self) -> Nest:
+        batches = self.input.spec
+        if batches is not None and not all(leaf.shape for leaf in nest.leaves(batches)):
+            raise ValueError("The elements have no batch axis to take apart.")
+        return batches and nest.map_leaves(lambda leaf: ArraySpec(leaf.shape[1:], leaf.dtype), batches)
+
+    @cached_property
+    def size(self) -> Size:
+        return size_if_certain(self.input)
+
+    @cached_property
+    def batch_axes(self) -> tuple[tuple[int, ...], ...]:
+        return self.input.batch_axes[1:]
+
+
+@dataclass(frozen=True, eq=False)
+class UndoBatch(Unbatch):
+    """Straight after a `Batch` that does not pad, the rows are at hand and need not be computed."""
+
+    eager: ClassVar[bool] = False
+
+    def run(self, context: Context, state: State) -> Blocks:
+        for start, block in self.input.run(context, state):
+            assert isinstance(block, Batched)
+            if len(block.rows):
+                yield start, block.rows
+
+    def at_once(self, meter: Meter) -> int:
+        return self.input.input.at_once(meter)
+
+    @cached_property
+    def size(self) -> Size:
+        batch = self.input
+        if not isinstance(batch, Batch) or (batch.drop_remainder and len(batch.sizes) > 1):
+            return size_if_certain(batch)
+        return batch.size and batch.size * batch.sizes[0] if batch.drop_remainder else batch.input.size
+
+
+def unbatch(plan: Node) -> Node:
+    at_hand = isinstance(plan, Batch) and not isinstance(plan.collate, Pad)
+    return (UndoBatch if at_hand else Unbatch)(inputs=(plan,))
+
+
+def _rows_of(block: Concrete) -> Block:
+    sizes = block.sizes()
+    origins = _origins_of_rows(block.origins, sizes)
+    if NO_AXIS not in sizes:
+        try:
+            if isinstance(block, Table):
+                data = nest.map_leaves(lambda column: columns.as_ragged(column).values, block.gathered())
+            else:
+                data = nest.map_across(columns.concatenate, block.elements())
+            return Table(nest.map_leaves(columns.as_column, data), range(sizes.sum()), origins)
+        except ValueError:
+            pass
+    items: list[Any] = []
+    for position, (element, size) in enumerate(zip(block.elements(), sizes.tolist(), strict=True)):
+        if size != NO_AXIS:
+            items += nest.unzip(iter, element)
+        elif type(element) is Failure:
+            items.append(element)
+        else:
+            items.append(block.origins.failure(position, "unbatch", "The leaves share no first axis."))
+    return Rows(items, origins, failed=True, raw=True)
+
+
+def _origins_of_rows(origins: Origins, sizes: np.ndarray) -> Origins:
+    def resolve() -> Resolved:
+        counts = np.abs(sizes)  # An element with no batch axis becomes one failure.
+        parents = np.repeat(np.arange(len(counts)), counts)
+        return origins.take(parents).derive(spans(np.zeros_like(counts), counts)).resolved
+
+    return Origins(resolve)

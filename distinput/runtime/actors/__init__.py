@@ -1,0 +1,1 @@
+"""The workers and buffers, and the supervisor that keeps them running."""

@@ -1,0 +1,207 @@
+"""One shard in a worker: a thread that makes chunks while there is room for them."""
+
+import asyncio
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+import numpy as np
+
+from distinput.errors import DataError, DistinputError
+from distinput.pipeline.core.checkpoint import Position
+from distinput.pipeline.core.meter import Meter
+from distinput.runtime.actors.waiting import Signal
+from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Terms, linger
+from distinput.runtime.transport.serialization import pack
+from distinput.runtime.transport.shared_memory import SlotPool
+from distinput.sharding.dealer import Dealer, Values
+
+_SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
+_MAX_CHUNKS = 4096
+
+
+class _Superseded(Exception):
+    """The shard has a newer order."""
+
+
+class Shard:
+    def __init__(self, job: Job, worker: int, pool: SlotPool, make_dealer: Callable[..., Dealer]):
+        self._job = job
+        self._worker = worker
+        self._pool = pool
+        self._make_dealer = make_dealer
+        self._loop = asyncio.get_running_loop()
+        self._produced = Signal()
+        self._lock = threading.Condition()
+        self._pull = Pull(job.id, 0, 0, 0, None, [], [], Terms(0, 0, {}))
+        self._ready: list[Chunk] = []
+        self._sent: list[Chunk] = []
+        self._due = NEVER  # when `_ready` is to be sent
+        self._awaited: Callable[[], bool] | None = bool  # what the thread is waiting for, if anything
+        self._full = False  # whether that is room
+        self._serial = 0
+        self._ordered_at = 0.0
+        self._iteration = (0, 0)  # the one being made, and what was skipped before it
+        self._budget = 0
+        self._largest = 0  # of its recent chunks, which is the room that the next may need
+        self._ready_bytes = 0
+        self.meter = Meter()
+        self.nbytes = 0
+
+    @property
+    def waiting(self) -> bool:
+        with self._lock:
+            return self._awaited is not None and not self._awaited()
+
+    @property
+    def skipped(self) -> int:
+        """What `ignore_errors` has dropped, less what it dropped while reading ahead into the next epoch."""
+        iteration, before = self._iteration
+        return self.meter.skipped if iteration < self._pull.terms.begun else before
+
+    def stop(self) -> None:
+        with self._lock:
+            self._pull, self._awaited = self._pull._replace(incarnation=2**63), bool
+            self._lock.notify_all()
+        self._produced.notify()
+
+    async def pull(self, request: Pull) -> Pulled:
+        """The chunks made since the last pull, as soon as they are worth a message."""
+        with self._lock:
+            if request.incarnation < self._pull.incarnation:
+                return Pulled([], waiting=True)
+            if request.incarnation > self._pull.incarnation:
+                self._restart(request)
+            self._pull = request
+            sent, self._sent = self._sent, []
+            for chunk in sent:
+                if any(low <= chunk.id <= high for low, high in request.held):
+                    self._sent.append(chunk)
+                else:
+                    self.nbytes -= chunk.nbytes
+                    self._retire(chunk)
+            self._lock.notify_all()
+        self._produced.notify()
+
+        def interrupted(due: float) -> bool:
+            return self._pull is not request or self._due != due or self.waiting
+
+        while self._pull is request and not self.waiting and (due := self._due) > monotonic():
+            await self._produced.until(partial(interrupted, due), None if due == NEVER else due - monotonic())
+        with self._lock:
+            if self._pull is not request:
+                return Pulled([], waiting=True)
+            file = None if self.meter.on_open else self.meter.file  # This reply could undo a newer note.
+            return Pulled(self._send(), self.waiting, self.waiting and self._full, file)
+
+    def _send(self) -> list[Chunk]:
+        chunks, self._ready, self._ready_bytes, self._due = self._ready, [], 0, NEVER
+        self._sent += chunks
+        return chunks
+
+    def _restart(self, request: Pull) -> None:
+        self._send()
+        self._serial, self._ordered_at, self._full = 0, monotonic(), False
+        # With no order, the shard is not in this incarnation, or this worker has died and missed it.
+        self._awaited = None if request.order else bool
+        if request.order:
+            self.meter = self.meter.successor()  # The thread before may still be inside a user function.
+            arguments = request.order, request.shard, self.meter
+            threading.Thread(target=self._run, args=arguments, name="distinput-shard", daemon=True).start()
+
+    def _retire(self, chunk: Chunk) -> None:
+        for part in chunk.parts:
+            self._pool.retire(part.region)
+
+    def _run(self, order: Order, shard: int, meter: Meter) -> None:
+        assert order.position and order.layout
+        iteration, position = order.iteration, order.position
+        workers = len(self._job.layout.routes)
+        # An eighth is left for slots that readers have finished with, but not yet said so.
+        self._budget = self._job.buffer_bytes * 7 // 8 // len(order.layout.routes[self._worker :: workers])
+        goes_on = self._job.reads_ahead and order.layout == self._job.layout
+        dealer = partial(self._make_dealer, order.layout, shard, position.seeds, meter, self._budget)
+        with suppress(_Superseded):
+            while True:
+                self._iteration = (iteration, meter.skipped)
+                self._run_epoch(dealer, order.incarnation, iteration, position)
+                iteration, position = iteration + 1, position.next_epoch()
+                self._wait(order.incarnation, partial(self._may_begin, iteration) if goes_on else bool)
+
+    def _may_begin(self, iteration: int) -> bool:
+        return iteration <= self._pull.terms.begun
+
+    def _run_epoch(
+        self, make_dealer: Callable[[], Dealer], incarnation: int, iteration: int, position: Position
+    ) -> None:
+        step = position.step
+
+        def stopped() -> bool:
+            return not self._pull.terms.wants(iteration, step)
+
+        def has_room() -> bool:
+            held = self._sent[-2:] + self._ready[-2:]
+            fits = (
+                self.nbytes + self._largest <= self._budget
+                and len(self._sent) + len(self._ready) < _MAX_CHUNKS
+            )
+            return fits or sum(chunk.id[0] == incarnation for chunk in held) < 2 or stopped()
+
+        error: DistinputError | None = None
+        try:
+            self._wait(incarnation, has_room, for_room=True)
+            dealer = make_dealer()
+            for dealing in () if stopped() else dealer.run(position):
+                with dealer.meter.stage("delivery"):
+                    parts = tuple(map(self._pack, dealing.values))
+                error = dealing.failure.error(self._worker) if dealing.failure else None
+                size = sum(part.region.size for part in parts)
+                end = max((part.last + 1 for part in parts), default=step)
+                chunk = Chunk((incarnation, 0), iteration, step, dealing.stop, dealing.snapshot, parts)
+                self._offer(chunk._replace(nbytes=size, end=end))
+                step = int(dealing.stop)
+                self._wait(incarnation, has_room, for_room=True)
+                if stopped():
+                    break
+        except _Superseded:
+            raise
+        except BaseException as cause:  # Whatever happens, the readers hear of it.
+            error = DataError(
+                f"worker {self._worker} failed: {cause!r}\n\n{traceback.format_exc()}", worker=self._worker
+            )
+        if error or not stopped():
+            self._offer(Chunk((incarnation, 0), iteration, step, step if error else NEVER, None, (), error))
+
+    def _pack(self, values: Values) -> Part:
+        entries = np.array([values.steps, values.rows, values.counts], float).tobytes()
+        region = pack(values.block, self._pool.allocate)
+        return Part(values.replica, int(values.steps[0]), int(values.steps[-1]), entries, region)
+
+    def _offer(self, chunk: Chunk) -> None:
+        with self._lock:
+            if chunk.id[0] != self._pull.incarnation:
+                self._retire(chunk)
+                raise _Superseded
+            self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
+            self.nbytes += chunk.nbytes
+            self._ready_bytes += chunk.nbytes
+            self._largest = max(self._largest * 7 // 8, chunk.nbytes)
+            is_urgent = chunk.stop == NEVER or chunk.error or self._ready_bytes >= self._budget * _SEND_AT
+            self._serial += 1
+            if (due := monotonic() + (0 if is_urgent else linger(self._ordered_at))) < self._due:
+                self._due = due
+                self._loop.call_soon_threadsafe(self._produced.notify)
+
+    def _wait(self, incarnation: int, condition: Callable[[], bool], for_room: bool = False) -> None:
+        with self._lock:
+            if self._pull.incarnation == incarnation and not condition():
+                self._awaited, self._full = condition, for_room
+                self._loop.call_soon_threadsafe(self._produced.notify)
+                self._lock.wait_for(lambda: self._pull.incarnation != incarnation or condition())
+                if self._pull.incarnation == incarnation:
+                    self._awaited = None
+            if self._pull.incarnation != incarnation:
+                raise _Superseded

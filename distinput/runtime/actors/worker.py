@@ -1,0 +1,203 @@
+"""The worker actor, which runs shards for a strategy's jobs."""
+
+import asyncio
+import math
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from distinput.errors import DataError, DistinputError
+from distinput.nest import Nest
+from distinput.pipeline.core import checkpoint, node
+from distinput.pipeline.core.cursor import Pace
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Node, function_name, with_seeds, with_seeds_from
+from distinput.pipeline.dataset import Dataset
+from distinput.runtime.actors.actor import Restartable, returns_errors
+from distinput.runtime.actors.shard import Shard
+from distinput.runtime.metrics import Gauges
+from distinput.runtime.protocol.messages import Job, Pull, Pulled, Recipe, Region
+from distinput.runtime.transport.client import Client
+from distinput.runtime.transport.shared_memory import SlotPool
+from distinput.sharding import planner
+from distinput.sharding.context import InputContext
+from distinput.sharding.dealer import Dealer, padded_rows
+from distinput.sharding.planner import Method
+from distinput.sharding.timetable import Layout
+from distinput.threads import in_thread
+
+_CHUNK_BYTES = 32 << 20
+
+
+class Built(NamedTuple):
+    """What the driver needs to know of a pipeline that a worker has built."""
+
+    identity: str
+    batch_axes: tuple[tuple[int, ...], ...]
+    size: node.Size
+    explanation: str
+
+
+class WorkerStatus(NamedTuple):
+    stages: dict[int, str | None]  # what each busy shard is in
+    file: str | None
+    seconds: dict[str, float]
+    skipped: int
+    nbytes: int
+
+
+@dataclass
+class Installed:
+    job: Job
+    plan: Node
+    count: Callable[[Any], Any] | None
+    pool: SlotPool
+    gauges: Gauges
+    shards: dict[tuple[int, int], Shard] = field(default_factory=dict)
+    # Kept from epoch to epoch, with what their caches hold and what their pace has learnt.
+    dealers: dict[int, tuple[Any, Node, Pace]] = field(default_factory=dict)
+    spec: asyncio.Future[Nest] | None = None
+
+
+@returns_errors
+class InputWorker(Restartable[Installed]):
+    role = "worker"
+
+    def __init__(self, client: Client, number: int):
+        super().__init__(client, number)
+        self._last_life = False
+        # A shard that runs Python holds up every step of an incoming call by this long.
+        sys.setswitchinterval(0.001)
+
+    async def restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> str:
+        self._last_life = last_life
+        await asyncio.gather(*(self.install(job, [recipe]) for job, recipe in jobs), return_exceptions=True)
+        return self._finish_restoring()
+
+    async def load(self, recipe: list[Any]) -> None:
+        """Import what the recipe needs, which may be slow without being stuck."""
+        await _in_thread(lambda: ray.get(recipe[0]))
+
+    async def install(self, job: Job, recipe: list[Any]) -> Built | None:
+        await self._install_once(job.id, partial(self._install, job, recipe[0]))
+        if job.layout.method is not Method.FUNCTION:
+            return None
+        plan = self._jobs[job.id].plan
+        return Built(checkpoint.identify(plan), plan.batch_axes, plan.size, Dataset(plan).explain())
+
+    async def remove(self, job: str) -> None:
+        if installed := await self._uninstall(job):
+            installed.pool.close()
+            # Shards refer back to the job, which would hold its memory until a collection.
+            while installed.shards:
+                installed.shards.popitem()[1].stop()
+
+    async def pull(self, request: Pull) -> Pulled:
+        installed = await self._job(request.job)
+        for _, key, reader in request.released:
+            installed.pool.release(key, reader)
+        if (shard := (request.buffer, request.shard)) not in installed.shards:
+            make_dealer = partial(self._make_dealer, installed, request.buffer)
+            installed.shards[shard] = Shard(installed.job, self._number, installed.pool, make_dealer)
+        pulled = await installed.shards[shard].pull(request)
+        if installed.gauges.due():
+            installed.gauges.record_worker(_status(installed))
+        return pulled
+
+    async def read(self, job: str, regions: list[Region]) -> list[np.ndarray | None]:
+        """For a reader on another node, through the object store."""
+        views = map((await self._job(job)).pool.read, regions)
+        return [None if view is None else np.frombuffer(view, np.uint8) for view in views]
+
+    async def spec(self, job: str) -> Nest:
+        installed = await self._job(job)
+        plan = installed.plan
+        if installed.spec is None or (installed.spec.done() and installed.spec.exception()):
+            installed.spec = _in_thread(lambda: planner.rewrite(plan, Method.ROWS, node.Shard(0, (1,))).spec)
+        return await installed.spec
+
+    async def status(self, job: str) -> WorkerStatus:
+        installed = await self._job(job)
+        installed.gauges.record_worker(status := _status(installed))
+        return status
+
+    async def _install(self, job: Job, recipe: Any) -> None:
+        plan, count = await _in_thread(lambda: self._build(job, ray.get(recipe)))
+        pool = SlotPool(self._number, ray.get_runtime_context().get_node_id(), job.readers, job.buffer_bytes)
+        self._jobs[job.id] = Installed(job, plan, count, pool, Gauges(job.id, f"worker {self._number}"))
+
+    def _build(self, job: Job, recipe: Recipe) -> tuple[Node, Any]:
+        if isinstance(recipe.source, Node):
+            return recipe.source, recipe.counter
+        context = InputContext(self._client.workers, self._number, job.layout.routes[0].total)
+        try:
+            dataset = recipe.source(context)
+            if not isinstance(dataset, Dataset):
+                raise TypeError(f"The function must return a Dataset, not {type(dataset).__name__}.")
+        except Exception as error:
+            name = function_name(recipe.source)
+            message = f"{name} failed on worker {self._number}: {type(error).__name__}: {error}"
+            raise DataError(f"{message}\n\n{traceback.format_exc()}", name, self._number) from None
+        return dataset.plan, recipe.counter
+
+    def _make_dealer(
+        self,
+        installed: Installed,
+        buffer: int,
+        layout: Layout,
+        shard: int,
+        seeds: tuple[int, ...],
+        meter: Meter,
+        budget: int,
+    ) -> Dealer:
+        key = (layout.method, layout.weights, seeds)
+        if installed.dealers.get(shard, [None])[0] != key:
+            if layout.method is Method.FUNCTION:
+                plan = with_seeds_from(installed.plan, seeds[0])
+            else:
+                plan = planner.rewrite(
+                    with_seeds(installed.plan, seeds), layout.method, node.Shard(shard, layout.weights)
+                )
+            installed.dealers[shard] = key, plan, Pace(nbytes=min(_CHUNK_BYTES, budget // 6))
+        _, plan, pace = installed.dealers[shard]
+        if self._last_life:  # If this file kills the worker, the error can name it.
+            meter.on_open = lambda file: self._note(buffer, file)
+        route = layout.routes[shard]
+        max_rows = padded_rows(plan.batch_axes, route) if installed.job.pads else None
+        return Dealer(plan, route, meter, pace, installed.count, max_rows or math.inf)
+
+    def _note(self, buffer: int, file: str) -> None:
+        with suppress(DistinputError):  # The strategy is closing.
+            self._client.get([self._client.call("buffer", buffer, "note_file", self._number, file)])
+
+
+def _status(installed: Installed) -> WorkerStatus:
+    shards = installed.shards
+    seconds: dict[str, float] = {}
+    for shard in shards.values():
+        for stage, spent in shard.meter.so_far().items():
+            seconds[stage] = seconds.get(stage, 0) + spent
+    return WorkerStatus(
+        {number: shard.meter.current for (_, number), shard in shards.items() if not shard.waiting},
+        next((shard.meter.file for shard in shards.values() if shard.meter.file and not shard.waiting), None),
+        seconds,
+        sum(shard.skipped for shard in shards.values()),
+        sum(shard.nbytes for shard in shards.values()),
+    )
+
+
+def _in_thread(fn: Callable[[], Any]) -> asyncio.Future[Any]:
+    def guarded() -> Any:
+        try:
+            return fn()
+        except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # An event loop cannot pass these on.
+            raise DataError(f"A worker was stopped by {error!r}.\n\n{traceback.format_exc()}") from None
+
+    return asyncio.wrap_future(in_thread(guarded, "user-code"))

@@ -1,0 +1,1 @@
+"""The reader's side: fetching steps, and knowing what has been consumed."""

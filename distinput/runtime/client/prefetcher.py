@@ -1,0 +1,154 @@
+"""A reader's background thread: it fetches steps from the buffers, and says what has been consumed."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ray.exceptions import RayError
+
+from distinput.errors import DistinputError
+from distinput.runtime.client.assembly import Assembler, Assignment, Lost, Segment
+from distinput.runtime.protocol.messages import (
+    POLL_SECONDS,
+    Ending,
+    Fetch,
+    Missing,
+    Order,
+    Served,
+    Stop,
+    Timing,
+    identity,
+)
+from distinput.runtime.transport.client import Call, Cancelled
+
+
+class Prefetcher:
+    """Keeps one segment ahead of the consumer."""
+
+    def __init__(self, assignment: Assignment, timing: Callable[[], Timing]):
+        self.segments: SimpleQueue[Segment | BaseException | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name="distinput-prefetcher", daemon=True)
+        self._assignment = assignment
+        self._client, self._job = assignment.handle.client, assignment.handle.job
+        self._timing = timing
+        self._layout = assignment.handle.layout_of(assignment.start)
+        self._workers: dict[int, set[int]] = {}  # behind each buffer that is read from
+        for route in self._layout.routes:
+            if assignment.reader is None or assignment.reader[0] in route.replicas:
+                self._workers.setdefault(route.group, set()).add(route.shard % self._client.workers)
+        self._budget = self._job.buffer_bytes * sum(map(len, self._workers.values()))
+        self._assembler = Assembler(assignment, self._layout, self.stopped)
+        self._incarnation = 0
+        self._consumed = assignment.start.step
+        self._untold_bytes = 0  # consumed since the buffers last heard
+        self._spent: list[Any] = []  # for this thread to free, which takes a while
+        self._wake: SimpleQueue[None] = SimpleQueue()  # Putting is safe even in a finalizer.
+        self._farewell: Callable[[], None] | None = None
+
+    def finished(self, segment: Segment) -> None:
+        """The consumer has yielded all of `segment`, and wants the next."""
+        self._consumed = segment.steps[-1]
+        self._untold_bytes += segment.nbytes
+        self._spent.append(segment.items)
+        if self.segments.empty() and not segment.ending:  # The thread is busy, and the consumer is not.
+            self._make_room()
+
+    def wake(self) -> None:
+        """The consumer has taken a segment."""
+        self._wake.put(None)
+
+    def stop(self, farewell: Callable[[], None]) -> None:
+        """End the thread, which calls `farewell` last: Ray must not be called from a finalizer."""
+        self._farewell = farewell
+        self.wake()
+
+    def stopped(self) -> bool:
+        return self._farewell is not None
+
+    def acknowledge(self) -> list[Any]:
+        """Tell the buffers what has been consumed, without asking for more."""
+        return [call() for call in self._request(None)]
+
+    def _make_room(self) -> None:
+        """Acknowledge, if so much has been consumed that the workers may be waiting for it."""
+        if self._untold_bytes * 16 >= self._budget:
+            self.acknowledge()
+
+    def _segment_bytes(self, step: int) -> int:
+        """Small segments make room sooner. A consumer that has caught up is better off with few."""
+        return self._budget // (2 if self._assignment.start.step < step == self._consumed else 8)
+
+    def _run(self) -> None:
+        try:
+            for segment in self._fetch_all():
+                self.segments.put(segment)
+                self._wait()
+            while True:
+                self._wait()
+        except Cancelled:
+            pass
+        except BaseException as error:
+            self.segments.put(error)
+        self._spent.clear()
+        self._assembler.loaded.clear()
+        if self._farewell:
+            with suppress(DistinputError, RayError):
+                self._farewell()
+
+    def _wait(self) -> None:
+        """Until the consumer has taken a segment."""
+        while not self.stopped():
+            try:
+                self._wake.get(timeout=POLL_SECONDS)
+            except Empty:
+                self.acknowledge()  # A buffer that has been restarted does not know.
+            else:
+                if not self.stopped():
+                    return self._make_room()
+        raise Cancelled
+
+    def _fetch_all(self) -> Iterator[Segment]:
+        reader, iteration, start = self._assignment.reader, self._assignment.iteration, self._assignment.start
+        while not self.stopped():
+            position = self._assembler.position
+            replies = self._client.get(self._request(position.step), None, self.stopped)
+            if all(type(reply) is Served for reply in replies):
+                try:
+                    for segment in self._assembler.segments(replies, self._segment_bytes(position.step)):
+                        yield segment
+                        if segment.ending:
+                            return
+                except Lost as lost:
+                    self._incarnation = self._ask("reset", lost.incarnation)
+                continue
+            answer = next((each for kind in (Stop, Missing) for each in replies if type(each) is kind), None)
+            if isinstance(answer, Missing):
+                answer = self._ask(
+                    "demand", reader, Order(answer.incarnation, iteration, start, position, self._layout)
+                )
+            if isinstance(answer, Stop):
+                ending = Ending(position.step, answer.error(start.epoch), left=True)
+                yield Segment([], [position.step], position, [], ending=ending)
+                return
+            self._incarnation = answer or self._incarnation
+
+    def _request(self, step: int | None) -> list[Call]:
+        consumed, self._untold_bytes = self._consumed, 0
+        with suppress(IndexError):  # Both threads may be here.
+            while True:
+                self._spent.pop().clear()  # so that its slots are known to be free with the same message
+        own, timing, calls = self._assignment, self._timing(), []
+        fetch = Fetch(
+            self._job.id, own.reader, own.iteration, identity(own.start), consumed, step, self._incarnation
+        )
+        for group, workers in self._workers.items():
+            calls.append(
+                self._client.call("buffer", group, "fetch", fetch, own.loader.released(workers), timing)
+            )
+            timing = Timing()
+        return calls
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return self._client.ask(method, self._job.id, *arguments, cancelled=self.stopped)

@@ -1,0 +1,1 @@
+"""Finding a Ray, or starting one."""

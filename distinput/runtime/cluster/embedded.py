@@ -1,0 +1,256 @@
+"""This process's connection to Ray, and the private Ray that distinput starts when there is none.
+
+Ray is imported late, so that the driver and the `keeper` load it side by side.
+"""
+
+import atexit
+import importlib
+import logging
+import os
+import secrets
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from distinput.errors import DistinputError, StallError
+from distinput.runtime.cluster.keeper import LOOPBACK, keep, ray_core
+
+_NODE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by connecting to a public one.
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_MAX_TEMP_ROOT_LENGTH = 40  # Ray's socket paths must fit in 103 bytes.
+_PRINT_DELAY = 0.3  # Seconds in which Ray forwards an actor's output.
+_STOP_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True)
+class Address:
+    """What another process needs to join a Ray. It holds the token, so keep it out of logs and files."""
+
+    gcs: str
+    session: str
+    namespace: str
+    token: str | None = field(repr=False)
+
+
+_lock = threading.RLock()
+_holders = 0
+_teardown = ExitStack()  # Undoes what this module did; empty under a Ray that the user connected.
+
+
+def acquire(timeout: float = 600.0) -> None:
+    """Use the running Ray, or the cluster in `RAY_ADDRESS`, or else start a private one."""
+    global _holders
+    with _lock:
+        if not _is_connected():
+            with _new_connection() as undo:
+                cluster = os.environ.get("RAY_ADDRESS") or "local"
+                if cluster == "local":
+                    _start_embedded(undo, timeout)
+                else:
+                    _connect(undo, cluster, timeout)
+        _holders += 1
+
+
+def release() -> None:
+    """Let go of Ray. The last holder undoes whatever `acquire` did."""
+    global _holders
+    with _lock:
+        _holders = max(_holders - 1, 0)
+        if not _holders:
+            _teardown.close()
+
+
+def address() -> Address:
+    """The address of the Ray that this process is connected to."""
+    if not _is_connected():
+        raise DistinputError("This process is not connected to Ray; the strategy may be closed.")
+    import ray
+
+    context = ray.get_runtime_context()
+    token = ray_core().AuthenticationTokenLoader.instance().get_raw_token() or None
+    return Address(context.gcs_address, context.get_session_name(), context.namespace, token)
+
+
+def join(address: Address, timeout: float = 600.0) -> None:
+    """Connect this process to the Ray at `address` until it exits, unless it is connected already."""
+    global _holders
+    import ray
+
+    def is_elsewhere() -> bool:
+        return _is_connected() and ray.get_runtime_context().get_session_name() != address.session
+
+    with _lock:
+        if is_elsewhere() and not _answers(ray.get_runtime_context().gcs_address, timeout):
+            _teardown.close()  # A pool's process outlives one strategy, and serves the next.
+        if is_elsewhere():
+            raise DistinputError(f"This process is connected to another Ray than the one at {address.gcs}.")
+        if not _is_connected():
+            with _new_connection() as undo:
+                _use_token(undo, address.token)
+                _connect(undo, address.gcs, timeout, namespace=address.namespace)
+            _holders += 1
+
+
+def has_ended(address: Address, timeout: float) -> bool:
+    """Whether it was a Ray of this machine alone, and is gone. A cluster's head may come back."""
+    return address.gcs.startswith(f"{LOOPBACK}:") and not _answers(address.gcs, timeout)
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and importlib.import_module("ray").is_initialized()
+
+
+@contextmanager
+def _new_connection() -> Iterator[ExitStack]:
+    """Collect the steps that undo a connection, and take them at once if making it fails."""
+    _teardown.close()  # Something is left only if the user called `ray.shutdown()` on our connection.
+    with ExitStack() as undo:
+        yield undo
+        _teardown.push(undo.pop_all())
+
+
+def _start_embedded(undo: ExitStack, timeout: float) -> None:
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    fits = len(os.fsencode(os.path.abspath(root))) <= _MAX_TEMP_ROOT_LENGTH and os.path.isdir(root)
+    folder = Path(tempfile.mkdtemp(prefix="distinput-", dir=root if fits else "/tmp")).absolute()
+    undo.callback(shutil.rmtree, folder, ignore_errors=True)
+
+    token = secrets.token_hex(32)
+    environment = {**os.environ, **_NODE_ENVIRONMENT, **_token_environment(token)}
+    for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
+        environment.pop(name, None)
+    program = f"import sys; sys.path[:] = sys.argv[3:]; import {keep.__module__} as k; k.keep(*sys.argv[1:3])"
+    log = undo.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    keeper = subprocess.Popen(
+        [sys.executable, "-c", program, folder, str(os.getpid()), *_import_path()],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        env=environment,
+        start_new_session=True,  # Ctrl-C is for the driver, which may well go on afterwards.
+    )
+    undo.callback(_stop, keeper)
+    _use_token(undo, token)
+
+    assert keeper.stdout is not None
+    with keeper.stdout as report, selectors.DefaultSelector() as selector:
+        selector.register(report, selectors.EVENT_READ)
+        if not selector.select(timeout):
+            raise StallError(f"Waited {timeout:g} s for the embedded Ray to start.")
+        gcs = report.readline().decode().strip()
+    if not gcs:
+        log.seek(0)
+        raise DistinputError(f"The embedded Ray did not start:\n{log.read()}")
+    _connect(undo, gcs, timeout)
+    undo.callback(_await_prints, folder)
+
+
+def _stop(keeper: subprocess.Popen[bytes]) -> None:
+    keeper.send_signal(signal.SIGUSR2)  # It ignores SIGTERM.
+    with suppress(subprocess.TimeoutExpired):
+        keeper.wait(_STOP_TIMEOUT)
+    keeper.kill()  # Ray's daemons die with it.
+    keeper.wait()
+
+
+def _connect(undo: ExitStack, gcs: str, timeout: float, **options: Any) -> None:
+    """Call `ray.init`, without its messages and with this process's signal handler left as it was."""
+    import ray
+    from ray._common.network_utils import is_localhost, parse_address
+    from ray._private import ray_constants
+    from ray._private.worker import global_worker
+
+    endpoint = None if "://" in gcs else parse_address(gcs)
+    if endpoint and not _answers(gcs, timeout):  # Ray itself would retry for many minutes.
+        raise DistinputError(f"No Ray answers at {gcs}; it may have shut down.")
+
+    with ExitStack() as restore:
+        if endpoint and is_localhost(endpoint[0]):
+            # The cluster is this machine: look for no outward address, and share code by path, not by upload.
+            local = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+            _override(restore, vars(ray_constants), local)
+            # Workers put each entry at the front of their path in turn.
+            options["job_config"] = ray.job_config.JobConfig(_py_driver_sys_path=_import_path()[::-1])
+        _override(restore, vars(ray._private.utils), {"set_sigterm_handler": lambda handler: None})
+        _override(restore, vars(ray_constants), {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True})
+        _override(restore, os.environ, {"PYTHONBREAKPOINT": None})
+        logger = logging.getLogger("ray")
+        restore.callback(logger.setLevel, logger.level)
+        undo.callback(lambda: global_worker.node is node and ray.shutdown())
+        try:
+            ray.init(gcs, logging_level=logging.ERROR, **options)
+        finally:
+            node = global_worker.node  # The user may later put a connection of their own in its place.
+
+
+def _answers(gcs: str, timeout: float) -> bool:
+    host, _, port = gcs.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout).close()
+    except OSError:
+        return False
+    return True
+
+
+def _token_environment(token: str | None) -> dict[str, str]:
+    return {"RAY_AUTH_MODE": "token" if token else "disabled", "RAY_AUTH_TOKEN": token or ""}
+
+
+def _use_token(undo: ExitStack, token: str | None) -> None:
+    undo.callback(_reload_settings)
+    _override(undo, os.environ, _token_environment(token))
+    _reload_settings()
+
+
+def _reload_settings() -> None:
+    """Ray reads its settings and its token from the environment once, and then remembers them."""
+    if not _is_connected():
+        ray_core().Config.initialize("")
+        ray_core().AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:
+    """Change `settings` until `undo` closes. `None` stands for an absent entry."""
+
+    def assign(name: str, value: Any) -> None:
+        if value is None:
+            settings.pop(name, None)
+        else:
+            settings[name] = value
+
+    for name, value in values.items():
+        undo.callback(assign, name, settings.get(name))
+        assign(name, value)
+
+
+def _import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def _await_prints(folder: Path) -> None:
+    """Let what an actor has only just printed reach the driver."""
+    last_print = max((log.stat().st_mtime for log in folder.glob("session_latest/logs/worker-*")), default=0)
+    time.sleep(min(max(last_print + _PRINT_DELAY - time.time(), 0), _PRINT_DELAY))
+
+
+def _forget_in_forked_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _teardown.pop_all()
+
+
+os.register_at_fork(after_in_child=_forget_in_forked_child)
+atexit.register(_teardown.close)

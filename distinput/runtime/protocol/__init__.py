@@ -1,0 +1,1 @@
+"""What actors and readers tell each other, and the state that they keep of it."""

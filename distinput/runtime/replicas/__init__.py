@@ -1,0 +1,1 @@
+"""The actors behind `strategy.run`."""

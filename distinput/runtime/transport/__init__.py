@@ -1,0 +1,1 @@
+"""Moving calls and values between processes."""

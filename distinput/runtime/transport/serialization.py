@@ -1,0 +1,110 @@
+"""Writing a block of values into shared memory, and reading it back without a copy.
+
+This is pickle between a job's own processes, with arrays laid out beside the pickle.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+
+from distinput import nest
+from distinput.nest import Nest
+from distinput.pipeline.core.batches import Stacked
+from distinput.pipeline.core.blocks import Concrete, Table
+from distinput.pipeline.core.collate import Cut
+from distinput.pipeline.core.columns import Gather, gather, objects
+from distinput.runtime.protocol.messages import Region
+
+_ALIGNMENT = 64
+_LENGTH_BYTES = 8
+
+
+def pack(block: Concrete, allocate: Callable[[int], tuple[Region, memoryview]]) -> Region:
+    """The layout is the arrays, the pickle, and the pickle's length."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.dump(_portable(block))
+    stream.write(stream.tell().to_bytes(_LENGTH_BYTES))
+    region, memory = allocate(pickler.size + stream.tell())
+    memory[pickler.size :] = stream.getbuffer()
+    for offset, array in pickler.arrays:
+        out = _view(memory, offset, array.dtype, array.shape)
+        if isinstance(array, Gather):
+            array.array(out)
+        else:
+            out[...] = array
+    return region
+
+
+def unpack(memory: Any) -> list[Nest]:
+    length = int.from_bytes(memory[-_LENGTH_BYTES:])
+    split, data = _Unpickler(memory, memory[-_LENGTH_BYTES - length : -_LENGTH_BYTES]).load()
+    return data if split is None else list(nest.unzip(split, data))
+
+
+def _portable(block: Concrete) -> tuple[Callable[[Any], Any] | None, Any]:
+    if isinstance(block, Stacked):
+        return Cut.batches, block.cuts
+    if isinstance(block, Table):
+        index = block.index
+        return iter, nest.map_leaves(
+            lambda c: (Gather if isinstance(c, np.ndarray) else gather)(c, index), block.data
+        )
+    return None, block.elements()
+
+
+def _view(memory: Any, offset: int, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, dtype, memory, offset)
+
+
+def _placed(*arguments: Any) -> None:
+    """Stands for `_view` of the memory that the pickle is read from."""
+
+
+def _reduce(array: np.ndarray) -> Any:
+    if array.dtype != object or not set(map(type, items := array.ravel().tolist())) <= {str, bytes}:
+        return array.__reduce__()
+    pickler = pickle.Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # Noting each string, in case it comes again, takes most of the time.
+    pickler.dump(items)
+    return _texts, (stream.getvalue(), array.shape)
+
+
+def _texts(pickled: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    return objects(pickle.loads(pickled)).reshape(shape)
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    def __init__(self, stream: io.BytesIO):
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[tuple[int, Any]] = []
+        self.size = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is not np.ndarray and kind is not Gather:
+            return super().reducer_override(value)
+        if value.dtype.hasobject or not value.nbytes:
+            return _reduce(value.array() if kind is Gather else value)
+        offset = self.size
+        self.arrays.append((offset, value))
+        self.size += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return _placed, (offset, value.dtype, value.shape)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, memory: Any, data: Any):
+        super().__init__(io.BytesIO(data))
+        self._place = partial(_view, memory)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return (
+            self._place
+            if (module, name) == (__name__, _placed.__name__)
+            else super().find_class(module, name)
+        )

@@ -1,0 +1,153 @@
+"""Shared memory between a worker and the readers on its node.
+
+A slot is a file with no name, which readers reach through the worker's entry in /proc. So the kernel
+frees it when the last process lets go, however that process ends. A slot is written again only after
+its readers have said that no view of it is alive; in any doubt, the worker just closes it.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from distinput.runtime.protocol.messages import Region
+
+_SMALL_BYTES = 1 << 17  # Smaller regions share a slot, and are copied out.
+_SHARED_SLOT_BYTES = 1 << 20
+_MAX_LENT = 32
+_MAX_MAPPED = 256  # A mapping holds a file descriptor, so a reader that keeps more gets copies.
+
+_mapped: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+class Slot:
+    def __init__(self, size: int):
+        self.name = f"distinput-{secrets.token_hex(8)}"
+        if sys.platform == "linux":
+            self._file: Any = open(os.memfd_create(self.name), "r+b", buffering=0)  # noqa: SIM115
+        else:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.truncate(size)
+        self.memory = mmap.mmap(self._file.fileno(), size)
+        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self.use = 0
+        self.touched = 0  # bytes that have been written, and so take up memory
+        self.readers: set[int] = set()  # who may still have a view
+        self.regions = 0  # that the buffer may still hand out
+        weakref.finalize(self, self._file.close)
+
+
+class SlotPool:
+    """One job's slots in one worker."""
+
+    def __init__(self, worker: int, node: str, readers: int, budget: int):
+        self._worker = worker
+        self._node = node
+        self._readers = readers
+        self._budget = budget
+        self._lock = threading.Lock()
+        self._open: dict[str, Slot] = {}
+        self._free: list[Slot] = []
+        self._lent: list[Slot] = []
+        self._shared: Slot | None = None
+        self._filled = 0
+
+    def allocate(self, size: int) -> tuple[Region, memoryview]:
+        with self._lock:
+            slot, offset = self._share(size) if size < _SMALL_BYTES else (self._own(size), 0)
+            slot.regions += 1
+            slot.touched = max(slot.touched, offset + size)
+            self._open[slot.name] = slot
+            region = Region(self._worker, self._node, slot.path, slot.name, slot.use, offset, size)
+        return region, memoryview(slot.memory)[offset : offset + size]
+
+    def retire(self, region: Region) -> None:
+        """The buffer will not hand `region` out again."""
+        with self._lock:
+            if (slot := self._open.get(region.slot)) is None:  # The pool was closed.
+                return
+            slot.regions -= 1
+            if slot.use and slot.readers:
+                self._lent.append(slot)
+                if len(self._lent) > _MAX_LENT:
+                    del self._open[self._lent.pop(0).name]
+            elif slot.use:
+                self._free.append(slot)
+            elif not slot.regions:
+                del self._open[slot.name]
+                self._shared = None if slot is self._shared else self._shared
+
+    def release(self, key: str, reader: int | None) -> None:
+        """A reader, or all of them, has no view left of one use of a slot."""
+        name, _, use = key.rpartition("/")
+        with self._lock:
+            if (slot := self._open.get(name)) and slot.use == int(use):
+                slot.readers -= slot.readers.copy() if reader is None else {reader}
+                if not slot.readers and slot in self._lent:
+                    self._lent.remove(slot)
+                    self._free.append(slot)
+
+    def read(self, region: Region) -> memoryview | None:
+        with self._lock:
+            slot = self._open.get(region.slot)
+            if slot is None or slot.use != region.use:
+                return None
+            return memoryview(slot.memory)[region.offset : region.offset + region.size]
+
+    def close(self) -> None:
+        with self._lock:
+            self._open, self._free, self._lent, self._shared = {}, [], [], None
+
+    def _share(self, size: int) -> tuple[Slot, int]:
+        if self._shared is None or self._filled + size > _SHARED_SLOT_BYTES:
+            self._shared, self._filled = Slot(_SHARED_SLOT_BYTES), 0
+        self._filled += size
+        return self._shared, self._filled - size
+
+    def _own(self, size: int) -> Slot:
+        # The one freed last is the likeliest to be in the processor's cache.
+        slot = next((each for each in reversed(self._free) if size <= len(each.memory) <= 2 * size), None)
+        if slot:
+            self._free.remove(slot)
+        else:
+            slot = Slot(size + size // 4)  # Pages that are never written cost nothing.
+            while (spare := self._free or self._lent) and size + self._touched() > self._budget:
+                del self._open[spare.pop(0).name]
+        slot.use += 1
+        slot.readers = set(range(self._readers))
+        return slot
+
+    def _touched(self) -> int:
+        return sum(slot.touched for slot in self._open.values())
+
+
+def key_of(region: Region) -> str:
+    return f"{region.slot}/{region.use}"
+
+
+def open_region(region: Region, released: Callable[[], None]) -> Any:
+    """The region's bytes, writable and private to the caller, or `None` if /proc does not lead to them.
+
+    `released` is called once the slot is not needed any more.
+    """
+    with suppress(OSError), open(region.path, "rb", buffering=0) as file:
+        # The worker may have died, and its number gone to another process.
+        if region.slot not in os.readlink(f"/proc/self/fd/{file.fileno()}"):
+            return None
+        if region.use and len(_mapped) < _MAX_MAPPED:
+            memory = mmap.mmap(file.fileno(), region.size, access=mmap.ACCESS_COPY)
+            _mapped.add(memory)
+            weakref.finalize(memory, released).atexit = False
+            return memory
+        copy = bytearray(region.size)
+        file.seek(region.offset)
+        if file.readinto(copy) == region.size:
+            released()
+            return copy
+    return None

@@ -1,0 +1,1 @@
+"""TensorFlow's device names and `MultiDeviceIterator`."""
