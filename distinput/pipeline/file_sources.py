@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
+from distinput.errors import check_int
 from distinput.formats.base import Format
 from distinput.formats.io.files import find_files
 from distinput.pipeline.core.node import Node
@@ -40,12 +41,13 @@ class FileSources:
         *,
         encoding: str = "utf-8",
         compression: str | None = "infer",
+        interleave: int | None = None,
         storage_options: Storage = None,
     ) -> Self:
         """Lines, as `str` without their line ends."""
         from distinput.formats.text import TextFormat
 
-        return cls._read(TextFormat(encoding), files, compression, storage_options)
+        return cls._read(TextFormat(encoding), files, compression, interleave, storage_options)
 
     @classmethod
     def from_csv(
@@ -60,6 +62,7 @@ class FileSources:
         skip_lines: int = 0,
         encoding: str = "utf-8",
         compression: str | None = "infer",
+        interleave: int | None = None,
         storage_options: Storage = None,
     ) -> Self:
         """Rows, as dicts."""
@@ -74,7 +77,7 @@ class FileSources:
             skip_lines=skip_lines,
             encoding=encoding,
         )
-        return cls._read(csv, files, compression, storage_options)
+        return cls._read(csv, files, compression, interleave, storage_options)
 
     @classmethod
     def from_jsonl(
@@ -86,13 +89,14 @@ class FileSources:
         fill: dict[str, Any] | None = None,
         encoding: str = "utf-8",
         compression: str | None = "infer",
+        interleave: int | None = None,
         storage_options: Storage = None,
     ) -> Self:
         """One JSON object a line, as dicts."""
         from distinput.formats.jsonl import JsonlFormat
 
         jsonl = JsonlFormat(columns, dtypes=dtypes, fill=fill, encoding=encoding)
-        return cls._read(jsonl, files, compression, storage_options)
+        return cls._read(jsonl, files, compression, interleave, storage_options)
 
     @classmethod
     def from_parquet(
@@ -101,12 +105,13 @@ class FileSources:
         columns: Sequence[str] | None = None,
         *,
         fill: dict[str, Any] | None = None,
+        interleave: int | None = None,
         storage_options: Storage = None,
     ) -> Self:
         """Rows, as dicts."""
         from distinput.formats.parquet import ParquetFormat
 
-        return cls._read(ParquetFormat(columns, fill=fill), files, None, storage_options)
+        return cls._read(ParquetFormat(columns, fill=fill), files, None, interleave, storage_options)
 
     @classmethod
     def from_tfrecord(
@@ -115,24 +120,39 @@ class FileSources:
         features: dict[str, Any] | None = None,
         compression: str | None = "infer",
         *,
+        interleave: int | None = None,
         storage_options: Storage = None,
     ) -> Self:
         """Records as `bytes` or, given `features`, each parsed as a `tf.train.Example` into a dict."""
         from distinput.formats.tfrecord import TFRecordFormat
 
-        return cls._read(TFRecordFormat(features), files, compression, storage_options)
+        return cls._read(TFRecordFormat(features), files, compression, interleave, storage_options)
 
     @classmethod
     def from_tar(
-        cls, files: Any, *, compression: str | None = "infer", storage_options: Storage = None
+        cls,
+        files: Any,
+        *,
+        compression: str | None = "infer",
+        interleave: int | None = None,
+        storage_options: Storage = None,
     ) -> Self:
         """WebDataset samples: `{"__key__": str, extension: bytes}`."""
         from distinput.formats.tar import TarFormat
 
-        return cls._read(TarFormat(), files, compression, storage_options)
+        return cls._read(TarFormat(), files, compression, interleave, storage_options)
 
     @classmethod
-    def _read(cls, format: Format, files: Any, compression: str | None, storage_options: Storage) -> Self:
+    def _read(
+        cls,
+        format: Format,
+        files: Any,
+        compression: str | None,
+        interleave: int | None,
+        storage_options: Storage,
+    ) -> Self:
+        if interleave is not None:
+            interleave = check_int("interleave", interleave, 1)
         found = find_files(files, compression, storage_options)
         format.prepare(found)
-        return cls(FileRecords(files=found, format=format))
+        return cls(FileRecords(files=found, format=format, interleave=interleave))
