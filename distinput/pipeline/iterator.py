@@ -8,7 +8,7 @@ from typing import Any
 from distinput.errors import CheckpointError, OutOfRangeError
 from distinput.nest import Nest
 from distinput.pipeline.core import checkpoint
-from distinput.pipeline.core.checkpoint import NO_DRAFT, Draft, Position, Saveable
+from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.core.cursor import Mark, Pace, forced, moved
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Node, drawn_seeds, with_seeds
@@ -38,13 +38,13 @@ class GetNext:
             return None
 
 
-class DatasetIterator(GetNext, Saveable):
+class DatasetIterator(GetNext):
     """One epoch of a dataset."""
 
     def __init__(self, plan: Node, epoch: int, on_load: Callable[[Node, int], None]):
         self._on_load = on_load
         self._meter = Meter()
-        self._start(plan, epoch, [None, 0], 0)
+        self._start(plan, Position(epoch, tuple(drawn_seeds(plan))))
 
     def __iter__(self) -> "DatasetIterator":
         return self
@@ -59,6 +59,19 @@ class DatasetIterator(GetNext, Saveable):
         """How many elements `ignore_errors` has dropped."""
         return self._meter.skipped
 
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint as of the last element yielded: small JSON-able data."""
+        if self._ended:
+            return checkpoint.write(self._pipeline, self._began.next_epoch())
+        mark, stop, items = self._mark, self._stop, self._items
+        step = stop - length_hint(items)
+        if step == self._began.step:
+            return checkpoint.write(self._pipeline, self._began)
+        if self._snapshot[0] is not mark:
+            self._snapshot = mark, checkpoint.snapshot(mark, stop)
+        position = self._began._replace(step=step, snapshots=self._snapshot[1:])
+        return checkpoint.write(self._pipeline, position)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The dataset's later epochs follow on from it."""
         position = checkpoint.read(state, self._pipeline)
@@ -67,31 +80,21 @@ class DatasetIterator(GetNext, Saveable):
                 "This checkpoint is from the middle of an epoch that was sharded over workers. "
                 "Load it into a distributed dataset, on any number of workers."
             )
-        mark = position.mark(0, position.step) if position.step else [None, 0]
-        self._start(with_seeds(self._plan, position.seeds), position.epoch, mark, position.step)
+        self._start(with_seeds(self._plan, position.seeds), position)
         self._on_load(self._plan, position.epoch + 1)
 
     @cached_property
     def _pipeline(self) -> str:
         return checkpoint.identify(self._plan)
 
-    def _new_draft(self) -> Draft:
-        items, stop, left = self._items, self._stop, length_hint(self._items)
-        position = Position(self._epoch, tuple(drawn_seeds(self._plan)), stop - left)
-        if self._ended:
-            return Draft(self._pipeline, position.next_epoch())
-        if self._mark[0] is not None:
-            position = position._replace(snapshots=(checkpoint.snapshot(self._mark, stop),))
-        return Draft(self._pipeline, position, items, left)
-
-    def _start(self, plan: Node, epoch: int, mark: Mark, step: int) -> None:
-        self._plan, self._epoch = plan, epoch
-        self._mark, self._stop = mark, step  # both as of the end of `_items`
+    def _start(self, plan: Node, position: Position) -> None:
+        self._plan, self._began = plan, position
+        self._mark, self._stop = position.mark(0, position.step), position.step  # as of the end of `_items`
+        self._snapshot: tuple[Mark | None, str] = None, ""  # of the last mark that was saved
         self._items: Iterator[Nest] = iter([])
         self._runs: Iterator[tuple[Mark, Any]] | None = None
         self._failures = 0  # raised since the last element: a checkpoint does not count them as consumed
         self._ended = False
-        self._draft = NO_DRAFT
 
     def _refill(self) -> Nest:
         if self._ended:
@@ -114,7 +117,7 @@ class DatasetIterator(GetNext, Saveable):
             return element
 
     def _open(self) -> Iterator[tuple[Mark, Any]]:
-        runs = _runs(self._plan, Context(self._meter, self._epoch), moved(self._mark, self._failures))
+        runs = _runs(self._plan, self._began.context(self._meter), moved(self._mark, self._failures))
         return _one_ahead(runs) if any(isinstance(node, Prefetch) for node in self._plan.walk()) else runs
 
 

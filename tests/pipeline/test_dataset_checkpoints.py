@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import islice
 
 import pytest
 from block_sizes import odd_blocks
@@ -56,6 +57,17 @@ VERSION_2 = {
         '12688263,"step":3,"low":3}'
     ),
 }
+VERSION_3 = {
+    "version": 3,
+    "state": (
+        '{"epoch":1,"step":3,"seeds":[3326605366410912,2193666087094828,2875370680245132],"global_seed":0'
+        ',"old_order":true,"layout":null,"shards":[[[[[0,[6,[[[[[1,[0,0]],4],4],0],[[[null,0],0],2]]]],2]'
+        ',0],2]],"earlier":{},"pipeline":[{"source":"from_text","count":3,"digest":"36939099ed4e9955","fi'
+        'les":[["000.txt",10],["001.txt",0],["002.txt",20]],"settings":{"encoding":"utf-8"}},"map(int)","'
+        'shuffle(4)","range(100, 106)","shuffle(None, seed=3)","sample_from_datasets(weights=[2.0, 1.0])"'
+        ',"random_map(jitter)","repeat(2)","batch(4)"],"check":1196553082}'
+    ),
+}
 REST = [
     [34, 16019, 16027, 10],
     [26, 832, 1, 16],
@@ -65,11 +77,11 @@ REST = [
 ]
 
 
-@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2], ids=["1", "2"])
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2, VERSION_3], ids=["1", "2", "3"])
 def test_a_stored_checkpoint_opens_and_is_saved_in_the_present_format(tmp_path, stored):
     iterator = iter(sample_pipeline(tmp_path))
     iterator.load_state_dict(stored)
-    assert iterator.state_dict() == VERSION_2
+    assert iterator.state_dict() == VERSION_3
     assert [batch.tolist() for batch in iterator] == REST
 
 
@@ -82,13 +94,15 @@ def test_version_1_opens_from_a_distributed_checkpoint(tmp_path):
     assert [batch.tolist() for batch in iterator] == REST
 
 
-def test_each_step_is_saved_as_itself_across_thousands():
-    dataset = D.range(1, 12_001)
-    iterator = iter(dataset)
-    states = [iterator.state_dict(), *(iterator.state_dict() for _ in iterator)]
-    assert [json.loads(state["state"])["step"] for state in states] == list(range(12_001))
-    for step in (0, 9, 10, 999, 1000, 1001, 1099, 9999, 10_000, 11_999, 12_000):
-        assert rest(dataset, states[step]) == list(range(step + 1, 12_001))
+def test_the_old_order_lasts_as_long_as_the_epoch_that_it_began(tmp_path):
+    def is_old(stored, steps):
+        iterator = iter(sample_pipeline(tmp_path))
+        iterator.load_state_dict(stored)
+        list(islice(iterator, steps))
+        return json.loads(iterator.state_dict()["state"])["old_order"]
+
+    unbegun = edited('"step":3,"check":1312688266', '"step":0,"check":1312688263')
+    assert [is_old(VERSION_2, 2), is_old(VERSION_2, 9), is_old(unbegun, 2)] == [True, False, False]
 
 
 def test_a_signal_handler_may_save_at_any_moment():
@@ -124,7 +138,9 @@ def edited(old, new):
         (None, "not a distinput checkpoint"),
         (json.dumps(VERSION_1), "not a distinput checkpoint"),
         ({"model": {}}, "not a distinput checkpoint"),
-        (VERSION_2 | {"version": 3}, "version 3, and this distinput reads versions 1 to 2"),
+        (VERSION_2 | {"version": 4}, "version 4, and this distinput reads versions 1 to 3"),
+        (VERSION_2 | {"version": 3}, "damaged"),
+        (VERSION_3 | {"version": 2}, "damaged"),
         (VERSION_2 | {"version": 0}, "version 0"),
         (VERSION_1 | {"version": 2}, "damaged"),
         ({"version": 1}, "damaged"),

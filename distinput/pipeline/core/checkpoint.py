@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 
 from distinput.errors import CheckpointError
 from distinput.pipeline.core.cursor import Mark
-from distinput.pipeline.core.node import Node
+from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.node import Context, Node
 
-VERSION = 2
-
-# How the text goes on after the step's thousands: for the steps below 1000, and for the others.
-_ENDINGS = [[f'{low:0{width}},"low":{low}}}' for low in range(1000)] for width in (1, 3)]
-_NO_ITEMS: Any = iter([])
+VERSION = 3
 
 
 class Position(NamedTuple):
@@ -28,13 +25,22 @@ class Position(NamedTuple):
     snapshots: tuple[str, ...] = ()
     layout: str | None = None  # JSON of how shards divide the epoch; `None` for one unsharded sequence
     old_order: bool = False  # see `Context.old_order`
+    global_seed: int = 0  # for the global generators that user functions draw from
+    earlier: str = "{}"  # JSON of the settings that a changed resume replaced, and of where they end
+
+    def start_of(self, epoch: int) -> "Position":
+        return Position(epoch, self.seeds, global_seed=self.global_seed)
 
     def next_epoch(self) -> "Position":
-        return Position(self.epoch + 1, self.seeds)
+        return self.start_of(self.epoch + 1)
 
     def mark(self, shard: int, element: int) -> Mark:
         state, first = json.loads(self.snapshots[shard]) if self.snapshots else (None, 0)
         return [state, element - first]
+
+    def context(self, meter: Meter) -> Context:
+        """In which to run the plan from here."""
+        return Context(meter, self.epoch, old_order=self.old_order)
 
 
 def snapshot(mark: Mark, element: int) -> str:
@@ -47,53 +53,47 @@ def identify(plan: Node) -> str:
     return _dumps([identity for node in plan.walk() if (identity := node.identity()) is not None])
 
 
+def write(pipeline: str, at: Position) -> dict[str, Any]:
+    """The checkpoint of a position. Its larger parts are JSON already, so a save at every step is cheap."""
+    body = (
+        f'{{"epoch":{at.epoch},"step":{at.step},"seeds":[{",".join(map(str, at.seeds))}],'
+        f'"global_seed":{at.global_seed},"old_order":{"true" if at.old_order else "false"},'
+        f'"layout":{at.layout or "null"},"shards":[{",".join(at.snapshots)}],"earlier":{at.earlier},'
+        f'"pipeline":{pipeline},'
+    )
+    # One string, because torch.distributed.checkpoint loads only keys that it has been shown.
+    return {"version": VERSION, "state": f'{body}"check":{zlib.crc32(body.encode())}}}'}
+
+
 class Draft:
-    """The checkpoint at `position`, and those of the next steps, up to where they differ.
-
-    At `position`, the list iterator `items` has `left` values left, and each is one step more. The draft
-    holds for as long as more than `least` are left, so it ends with its items at the latest.
-    """
-
-    __slots__ = ("endings", "head", "items", "last_low", "least", "left")
-
-    def __init__(
-        self, pipeline: str, position: Position, items: Any = _NO_ITEMS, left: int = 0, least: int = 0
-    ):
-        epoch, seeds, step, snapshots, layout, _ = position
-        body = (
-            f'{{"epoch":{epoch},"seeds":[{",".join(map(str, seeds))}],"pipeline":{pipeline},'
-            f'"layout":{layout or "null"},"lanes":[{",".join(snapshots)}],'
-        )
-        thousands = step // 1000
-        self.head = f'{body}"check":{zlib.crc32(body.encode()) + thousands},"step":{thousands or ""}'
-        self.endings = _ENDINGS[thousands > 0]
-        self.items, self.left, self.last_low = items, left, step % 1000 + left
-        self.least = max(least, self.last_low - 1000)
+    def __init__(self, pipeline: str, position: Position, *_: Any):
+        self.pipeline, self.position = pipeline, position
 
 
 NO_DRAFT = Draft("[]", Position(0, ()))
 
 
 class Saveable(ABC):
-    """Has a `state_dict()` that is cheap enough for every step: one call, which formats no number."""
-
-    _draft: Draft
-
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint as of the last value yielded: small JSON-able data that holds for all replicas."""
-        draft = self._draft
-        left = draft.items.__length_hint__()
-        if left <= draft.least:
-            draft = self._draft = self._new_draft()
-            left = draft.left
-        # One string, because torch.distributed.checkpoint loads only keys that it has been shown.
-        return {"version": VERSION, "state": draft.head + draft.endings[draft.last_low - left]}
+        draft = self._new_draft()
+        return write(draft.pipeline, draft.position)
 
     @abstractmethod
     def _new_draft(self) -> Draft: ...
 
 
 def read(state: Any, pipeline: str) -> Position:
+    """The position in `state`, which must have been saved from `pipeline`."""
+    position, identities = parse(state)
+    for then, now in zip_longest(identities, json.loads(pipeline), fillvalue="nothing"):
+        if then != now:
+            raise CheckpointError(f"The checkpoint does not fit this dataset: {_difference(then, now)}.")
+    return position
+
+
+def parse(state: Any) -> tuple[Position, list[Any]]:
+    """The position in `state`, and the identities of the operations that it was saved from."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise CheckpointError("This is not a distinput checkpoint: it is not a dict with a 'version'.")
     version = state["version"]
@@ -104,28 +104,46 @@ def read(state: Any, pipeline: str) -> Position:
         )
     try:
         saved = json.loads(state["state"])
-        intact = _is_intact(version, state["state"], saved)
+        if _is_intact(version, state["state"], saved):
+            return _position(saved) if version == VERSION else _old_position(saved), saved["pipeline"]
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"The checkpoint is damaged: {type(error).__name__}: {error}") from error
-    if not intact:
-        raise CheckpointError("The checkpoint is damaged: its checksum does not match.")
-    for then, now in zip_longest(saved["pipeline"], json.loads(pipeline), fillvalue="nothing"):
-        if then != now:
-            raise CheckpointError(f"The checkpoint does not fit this dataset: {_difference(then, now)}.")
-    layout = _dumps(saved["layout"]) if saved["layout"] else None
-    snapshots = tuple(map(_dumps, saved["lanes"]))
-    return Position(saved["epoch"], tuple(saved["seeds"]), saved["step"], snapshots, layout)
+    raise CheckpointError("The checkpoint is damaged: its checksum does not match.")
 
 
 def _is_intact(version: int, text: str, saved: dict[str, Any]) -> bool:
-    """The versions differ only in how the text ends."""
+    """Formats 1 and 2 keep the step outside the checksummed text, and add it to the checksum."""
     step = saved["step"]
-    checksum = zlib.crc32(text[: text.rindex('"step":' if version == 1 else '"check":')].encode())
     if type(step) is not int or step < 0:
         return False
-    if version == 1:
-        return saved["check"] - checksum == step
-    return (saved["check"] - checksum, saved["low"]) == divmod(step, 1000)
+    excess = saved["check"] - zlib.crc32(
+        text[: text.rindex('"step":' if version == 1 else '"check":')].encode()
+    )
+    if version == 2:
+        return (excess, saved["low"]) == divmod(step, 1000)
+    return excess == (step if version == 1 else 0)
+
+
+def _position(saved: dict[str, Any]) -> Position:
+    return Position(
+        saved["epoch"],
+        tuple(saved["seeds"]),
+        saved["step"],
+        tuple(map(_dumps, saved["shards"])),
+        _dumps(saved["layout"]) if saved["layout"] else None,
+        saved["old_order"],
+        saved["global_seed"],
+        _dumps(saved["earlier"]),
+    )
+
+
+def _old_position(saved: dict[str, Any]) -> Position:
+    """Of format 1 or 2. An epoch that it has begun must go on in the order that it began in."""
+    position = _position(
+        saved | {"shards": saved["lanes"], "old_order": True, "global_seed": 0, "earlier": {}}
+    )
+    has_begun = position.step or (saved["layout"] and saved["layout"]["moved"])
+    return position if has_begun else position.start_of(position.epoch)
 
 
 def _difference(then: Any, now: Any) -> str:
