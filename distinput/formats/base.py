@@ -46,13 +46,17 @@ class Misread(BadRecord):
     """The file is not as the plan took it to be, so other records may have been misread too."""
 
 
+def wrong_cut(position: int, stop: int) -> Misread:
+    return Misread(position, f"The file was cut at byte {stop}, which is not between two records.")
+
+
 def is_damage(error: BaseException | None) -> bool:
     """Whether reading again, on any plan, would meet `error` again. Only that may be skipped."""
     if error is None:
         return True
     # Decoders raise `OSError` for bad bytes too, but with no errno. A damaged offset gives EINVAL.
     inaccessible = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-    return not (inaccessible or isinstance(error, Misread)) and is_damage(error.__cause__)
+    return not (inaccessible or isinstance(error, Misread | MemoryError)) and is_damage(error.__cause__)
 
 
 class Format(ABC):
@@ -116,7 +120,8 @@ class Format(ABC):
 
         `start` is 0, a result of `align`, or the position of a record. `stop` is `None` or a result
         of `align`. A bad record that can be stepped over is yielded in its place. One that cannot is
-        raised, after all records before it were yielded.
+        raised, after all records before it were yielded. So if `start` is a true boundary and nothing is
+        raised, `stop` is one too.
         """
 
     @abstractmethod

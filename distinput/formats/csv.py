@@ -42,6 +42,7 @@ class Header(NamedTuple):
 
 class CsvFormat(TableFormat, LineFormat):
     name = "from_csv"
+    aligns_exactly = False
 
     def __init__(
         self,
@@ -91,6 +92,16 @@ class CsvFormat(TableFormat, LineFormat):
                 if (end := self._end_seen_from(file, byte, back, header.body, reach)) is not None:
                     return end
                 back = min(back * 8, reach + PROBE_BYTES) if back <= reach else back * 8
+        return file.size
+
+    def boundary(self, file: File, byte: int) -> int:
+        if not 0 < byte < file.size or self.schema is None:
+            return 0 if byte <= 0 else file.size
+        with suppress(BadRecord):  # the reader meets it too, and reports it
+            if header := self._header(file):
+                for chunk in self._chunks(file, header.body, None, self._record_ends):
+                    if chunk.positions[-1] >= byte:
+                        return int(chunk.positions[np.searchsorted(chunk.positions, byte)])
         return file.size
 
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import IO
 
-from distinput.formats.base import BadRecord, Misread
+from distinput.formats.base import BadRecord
 from distinput.formats.io.files import File
 
 MAX_RECORD_BYTES = 1 << 30
-BLOCK_BYTES = 1 << 20
 
 _MAX_SPAN = 2 * MAX_RECORD_BYTES  # no walk follows an absurd size, which could overflow a seek
 _SCAN_BYTES = 16 << 10
@@ -118,12 +117,4 @@ def unreadable(position: int, error: Exception) -> BadRecord:
 def too_large(position: int, what: str, size: int) -> BadRecord:
     return BadRecord(
         position, f"{what} claims {size:,} bytes, over the limit of {MAX_RECORD_BYTES:,} (1 GiB)."
-    )
-
-
-def cut_inside(position: int, stop: int) -> Misread:
-    return Misread(
-        position,
-        f"The file was cut at byte {stop}, inside this record, whose content passes for records of the "
-        "file. Shard with AutoShardPolicy.FILE or DATA, which do not cut files.",
     )

@@ -8,12 +8,12 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Misread
+from distinput.formats.base import BadRecord, Format, Misread, wrong_cut
 from distinput.formats.io.files import File
 from distinput.formats.io.streams import DecodedStream, pieces_of, read_until_failure
 
 MAX_RECORD_BYTES = 64 << 20
-BLOCK_BYTES = 1 << 20
+_SCAN_BYTES = 1 << 20
 PROBE_BYTES = 1 << 12
 NEWLINE = ord("\n")
 
@@ -60,6 +60,8 @@ def decode(data: bytes) -> str:
 class LineFormat(Format):
     """Positions are byte offsets in the decompressed text, as UTF-8."""
 
+    aligns_exactly = True
+
     def __init__(self, encoding: str):
         try:
             "".encode(encoding)
@@ -75,14 +77,14 @@ class LineFormat(Format):
             return 0 if byte <= 0 else file.size
         with file.open() as stream:
             stream.seek(byte - 1)
-            while (piece := stream.readline(BLOCK_BYTES)) and piece[-1] != NEWLINE:
+            while (piece := stream.readline(_SCAN_BYTES)) and piece[-1] != NEWLINE:
                 pass
             return stream.tell()
 
     def locate(self, file: File, position: int) -> str:
         line = 1
         with self._open(file) as stream:
-            while position and (piece := stream.read(min(position, BLOCK_BYTES))):
+            while position and (piece := stream.read(min(position, _SCAN_BYTES))):
                 line += piece.count(b"\n")
                 position -= len(piece)
         return f"line {line}"
@@ -99,9 +101,12 @@ class LineFormat(Format):
         start: int,
         stop: int | None,
         record_ends: Callable[[bytes], np.ndarray] = line_ends,
-        block_bytes: int = BLOCK_BYTES,
+        block_bytes: int | None = None,
     ) -> Iterator[Chunk]:
         """The records of `[start, stop)`. `record_ends` is given bytes that begin with a record."""
+        if stop is not None and start > stop:
+            raise wrong_cut(start, stop)
+        block_bytes = block_bytes or self.block_bytes
         is_plain = self.can_cut(file)
         reaches_end = stop is None or (is_plain and stop >= file.size)
         if reaches_end:
@@ -129,8 +134,10 @@ class LineFormat(Format):
                     starts[0], starts[1:] = 0, ends[:-1]
                     positions = starts + offset
                     positions[0] = position
-                    yield Chunk(body[:used], offset, starts, ends, positions)
+                    chunk = Chunk(body[:used], offset, starts, ends, positions)
                     position, data = offset + used, body[used:]
+                    del piece, body  # a reader that waits for its turn holds its bytes once
+                    yield chunk
                 if has_changed:
                     cause = f"The file had {file.size} bytes when the dataset was built, and has changed."
                     raise Misread(position, cause)
@@ -140,11 +147,7 @@ class LineFormat(Format):
                 if len(data) >= MAX_RECORD_BYTES:
                     raise BadRecord(position, f"The record is past the limit of {MAX_RECORD_BYTES:,} bytes.")
         if data and not reaches_end:
-            raise Misread(
-                position,
-                "The record runs past a point where the file was cut between workers. Close its quote or, "
-                "if the quoted field is that long, read files whole with auto_shard_policy FILE or DATA.",
-            )
+            raise wrong_cut(position, stop)
 
 
 def _as_utf8(encoding: str, source: IO[bytes]) -> Iterator[bytes]:

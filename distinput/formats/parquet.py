@@ -3,39 +3,47 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distinput.formats.arrow import columns_of, stored_type
-from distinput.formats.base import BadRecord, Records
+from distinput.formats.base import BadRecord, Records, RowGroup
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
+from distinput.formats.parquet_footer import Footer, FooterKey, check_chunks, footer_ranges, read_footer
 from distinput.formats.partitions import partition_type, partition_values
-from distinput.formats.tables import TableFormat, spread
+from distinput.formats.tables import TableFormat, for_each_file, spread
 from distinput.ragged import offsets_of
 
-BLOCK_ROWS = 1 << 16
-BLOCK_BYTES = 16 << 20
-MAX_FOOTER_BYTES = 256 << 20
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+class _Layout(NamedTuple):
+    footer: FooterKey
+    groups: np.ndarray  # for each row group: its number, first row, end and size once read
+    ranges: np.ndarray  # for each run of columns: its row group's first row and end, its first byte and end
 
 
 class ParquetFormat(TableFormat):
     name = "from_parquet"
+    aligns_exactly = True
 
     def __init__(self, columns: Any = None, *, fill: Any = None):
         super().__init__(columns, None, fill)
+        self._layouts: dict[str, _Layout | None] = {}
 
     def prepare(self, files: tuple[File, ...]) -> None:
         if not (picked := spread(files)):
             return
+        self._layouts = dict(
+            zip((file.path for file in files), for_each_file(self._layout, files), strict=True)
+        )
         with self._blaming(picked[0]):
-            stored = _footer(picked[0]).schema.to_arrow_schema()
+            stored = self._footer(picked[0]).schema
             found = self._names_in(picked[0], stored)
             names = self.columns or found
             self._check_columns(found, names)
@@ -43,7 +51,7 @@ class ParquetFormat(TableFormat):
             # A writer that saw only nulls in a column could not give it a type.
             for file in picked[1:] if any("null" in str(kind) for kind in types.values()) else ():
                 with suppress(BadRecord):
-                    for field in _footer(file).schema.to_arrow_schema():
+                    for field in self._footer(file).schema:
                         if field.name in types and _widens_to(types[field.name], field.type):
                             types[field.name] = field.type
             for name in set(names) - set(types):
@@ -53,17 +61,27 @@ class ParquetFormat(TableFormat):
     def can_cut(self, file: File) -> bool:
         return True
 
+    def row_groups(self, file: File) -> list[RowGroup] | None:
+        if layout := self._layouts.get(file.path):
+            return [RowGroup(*group) for group in layout.groups[:, 1:].tolist()]
+        return None if file.size else []
+
     def pieces(self, file: File) -> float:
-        try:
-            return sum(group.num_rows > 0 for group in _row_groups(_footer(file))) if file.size else 0
-        except BadRecord:
-            return 1  # its reader reports the damage
+        groups = self.row_groups(file)
+        return 1 if groups is None else len(groups)  # the reader of a damaged file reports it
+
+    def expect(self, file: File, start: int, stop: int | None) -> object:
+        if not (layout := self._layouts.get(file.path)):
+            return None
+        firsts, ends = layout.ranges[:, :2].T
+        ranges = layout.ranges[(ends > start) & (stop is None or firsts < stop), 2:].tolist()
+        return file.expect([*map(tuple, ranges), *footer_ranges(file, layout.footer)])
 
     def align(self, file: File, byte: int) -> int:
         if byte <= 0 or not file.size:
             return 0
         try:
-            groups = _row_groups(_footer(file))
+            groups = self._footer(file).groups
         except BadRecord:
             return int(byte >= file.size)  # one range is left, and its reader reports the damage
         sizes = np.array([group.total_byte_size + 1 for group in groups], float)
@@ -76,13 +94,13 @@ class ParquetFormat(TableFormat):
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
         if self.schema is None or not file.size or start == stop:
             return
-        footer = _footer(file)
-        stored = footer.schema.to_arrow_schema()
+        footer = self._footer(file)
+        stored = footer.schema
         self._check_columns(self._names_in(file, stored), self.schema.names, start)
         retyped = self._check_types(self.schema, stored, start)
         constants = {name: text for name, text in self._partitions(file).items() if name not in stored.names}
         names = [name for name in self.schema.names if name not in constants]
-        for first, batch in _batches(file, footer, names, start, stop):
+        for first, batch in self._batches(file, footer, names, start, stop):
             if retyped or batch.schema.names != self.schema.names:
                 batch = _conform(batch, self.schema, constants, retyped)
             yield from isolate(partial(self._convert, batch), np.arange(first, first + len(batch)))
@@ -110,61 +128,75 @@ class ParquetFormat(TableFormat):
                 retyped.add(name)
         return retyped
 
+    def _footer(self, file: File) -> Footer:
+        layout = self._layouts.get(file.path)
+        return read_footer(file, layout and layout.footer)
 
-def _footer(file: File) -> pq.FileMetaData:
-    """Read apart from parsing, so that a failed read is never taken for a damaged file."""
-    with replace(file, compression=None).open() as stream:
-        stream.seek(max(0, file.size - 8))
-        tail = stream.read(9)
-        length = int.from_bytes(tail[:4], "little")
-        if tail[4:] != b"PAR1" or length > min(file.size - 12, MAX_FOOTER_BYTES):
-            raise BadRecord(
-                0, "The file has no Parquet footer: it is cut short, has changed, or is not Parquet."
+    def _layout(self, file: File) -> _Layout | None:
+        with self._blaming(file), suppress(BadRecord):
+            footer = read_footer(file)
+            paths = [footer.metadata.schema.column(leaf).path for leaf in range(footer.metadata.num_columns)]
+            leaves = [
+                leaf
+                for leaf, path in enumerate(paths)
+                if not self.columns or any(f"{path}.".startswith(f"{name}.") for name in self.columns)
+            ]
+            check_chunks(file, footer, leaves)
+            bounds = offsets_of([group.num_rows for group in footer.groups]).tolist()
+            groups, ranges = [], []
+            for number, group in enumerate(footer.groups):
+                if group.num_rows:
+                    rows = bounds[number : number + 2]
+                    chunks = list(map(group.column, leaves))
+                    groups.append(
+                        [
+                            number,
+                            *rows,
+                            sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks),
+                        ]
+                    )
+                    for chunk in chunks:
+                        first = min(chunk.dictionary_page_offset or file.size, chunk.data_page_offset)
+                        if not (ranges and ranges[-1][0] == rows[0] and ranges[-1][3] == first):
+                            ranges.append([*rows, first, 0])
+                        ranges[-1][3] = first + chunk.total_compressed_size
+            return _Layout(
+                footer.key, *(np.array(rows, np.int64).reshape(-1, 4) for rows in (groups, ranges))
             )
-        stream.seek(file.size - 8 - length)
-        data = stream.read(length + 8)
-    try:
-        footer = pq.read_metadata(pa.BufferReader(b"PAR1" + data))
-        footer.schema.to_arrow_schema().names  # noqa: B018
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise BadRecord(0, f"The Parquet footer is damaged: {error}") from None
-    counts = [group.num_rows for group in _row_groups(footer)]
-    if min(counts, default=0) < 0 or sum(counts) != footer.num_rows:
-        raise BadRecord(0, "The Parquet footer is damaged: its row counts disagree.")
-    return footer
+        return None
 
-
-def _row_groups(footer: pq.FileMetaData) -> list[pq.RowGroupMetaData]:
-    return [footer.row_group(index) for index in range(footer.num_row_groups)]
-
-
-def _batches(
-    file: File, footer: pq.FileMetaData, names: list[str], start: int, stop: int | None
-) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """The rows of `[start, stop)`, with the number of each batch's first."""
-    groups = _row_groups(footer)
-    bounds = offsets_of([group.num_rows for group in groups]).tolist()
-    stop = bounds[-1] if stop is None else stop
-    with pa.OSFile(file.path) if file.is_local else replace(file, compression=None).open() as source:
-        # Pages are streamed, so that memory stays flat however large a row group is.
-        reader = pq.ParquetFile(
-            source, metadata=footer, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
-        )
-        for index, group in enumerate(groups):
-            row, end = bounds[index : index + 2]
-            if max(row, start) >= min(end, stop):
-                continue
-            rows = np.clip(BLOCK_BYTES * group.num_rows // max(1, group.total_byte_size), 1, BLOCK_ROWS)
-            try:
-                for batch in reader.iter_batches(rows, [index], names, use_threads=False):
-                    first, last = max(row, start), min(row + len(batch), stop, end)
-                    if first < last:
-                        yield first, batch.slice(first - row, last - first)
-                    row += len(batch)
-                if row != end:
-                    raise ValueError("it has another number of rows than the footer says")
-            except (pa.ArrowException, OSError, ValueError) as error:
-                raise BadRecord(max(row, start), f"Row group {index} cannot be read: {error}") from error
+    def _batches(
+        self, file: File, footer: Footer, names: list[str], start: int, stop: int | None
+    ) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """The rows of `[start, stop)`, with the number of each batch's first."""
+        if not (layout := self._layouts[file.path]):
+            raise BadRecord(0, "The Parquet footer is damaged.")
+        stop = footer.metadata.num_rows if stop is None else stop
+        groups = layout.groups[(layout.groups[:, 2] > start) & (layout.groups[:, 1] < stop)]
+        with file.open() as source:
+            # Pages are streamed, so that memory stays flat however large a row group is.
+            reader = pq.ParquetFile(
+                source,
+                metadata=footer.metadata,
+                pre_buffer=False,
+                buffer_size=1 << 16,
+                page_checksum_verification=True,
+            )
+            for number, row, end, nbytes in groups.tolist():
+                _fetching = self.expect(file, row, end)
+                rows = max(
+                    1, min(16 * self.block_bytes * (end - row) // max(1, nbytes), self.block_bytes // 16)
+                )
+                try:
+                    for batch in reader.iter_batches(rows, [number], names, use_threads=False):
+                        first, last = max(row, start), min(row + len(batch), stop, end)
+                        if first < last:
+                            yield first, batch.slice(first - row, last - first)
+                        row += len(batch)
+                    if row != end:
+                        raise ValueError("it has another number of rows than the footer says")
+                except (pa.ArrowException, OSError, ValueError) as error:
+                    raise BadRecord(max(row, start), f"Row group {number} cannot be read: {error}") from error
 
 
 def _conform(

@@ -1,8 +1,9 @@
 """What the table formats share: their column arguments, and one schema for all files."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,10 @@ from distinput.formats.base import BadRecord, Format
 from distinput.formats.io.files import File
 from distinput.nest import Nest
 
+T = TypeVar("T")
+
 SAMPLE_FILES = 8
+_REMOTE_THREADS = 32
 
 
 class TableFormat(Format):
@@ -84,6 +88,15 @@ def spread(files: Sequence[File]) -> list[File]:
     files = [file for file in files if file.size]
     picks = np.linspace(0, len(files) - 1, min(len(files), SAMPLE_FILES)).round().astype(int)
     return [files[index] for index in picks]
+
+
+def for_each_file(look: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
+    """`look(file)` for each file, in order. Remote ones are looked at together, as each mostly waits."""
+    if all(file.is_local for file in files):
+        yield from map(look, files)
+    else:
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            yield from pool.map(look, files)
 
 
 def check_names(argument: str, names: Any) -> list[str]:

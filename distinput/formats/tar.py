@@ -1,14 +1,14 @@
 """WebDataset tar files: neighbouring members whose names differ only in extension form a sample."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Misread, Records
+from distinput.formats.base import BadRecord, Format, Records, wrong_cut
 from distinput.formats.framing import (
-    BLOCK_BYTES,
     MAX_RECORD_BYTES,
     describe_record,
     inner_stop,
@@ -43,17 +43,23 @@ class TarFormat(Format):
                     offset = FRAMING.search(file, stream, max(byte, damage.position + 1))
         return file.size
 
+    def boundary(self, file: File, byte: int) -> int:
+        if not 0 < byte < file.size:
+            return 0 if byte <= 0 else file.size
+        with file.open() as stream, suppress(BadRecord):  # the reader meets it too, and reports it
+            return next((position for position in _sample_positions(stream) if position >= byte), file.size)
+        return file.size
+
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
         if stop is not None and start > stop:
-            cause = "Two cuts crossed at an archive inside this one. Shard with AutoShardPolicy.FILE or DATA."
-            raise Misread(stop, cause)
+            raise wrong_cut(start, stop)
         if start in (stop, file.size) and self.can_cut(file):  # The reader before has seen the end marker.
             return
         block: list[_Sample] = []
         with file.open() as stream:
             try:
                 for sample in _samples(stream, start, inner_stop(file, stop)):
-                    if sample.fault or (block and sample.position - block[0].position >= BLOCK_BYTES):
+                    if sample.fault or (block and sample.position - block[0].position >= self.block_bytes):
                         yield from _flush(block)
                     if sample.fault:
                         yield BadRecord(sample.position, sample.fault)

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from distinput.formats.base import BadRecord
-from distinput.formats.framing import MAX_RECORD_BYTES, Framing, cut_inside, read_at, too_large
+from distinput.formats.base import BadRecord, wrong_cut
+from distinput.formats.framing import MAX_RECORD_BYTES, Framing, read_at, too_large
 
 _BLOCK = 512
 _ZERO_BLOCK = bytes(_BLOCK)
@@ -74,7 +74,7 @@ def members(stream: IO[bytes], offset: int, stop: int | None = None) -> Iterator
         start = offset = offset + _padded_span(size)
         extended = {}
     if offset > stop:
-        raise cut_inside(first, stop)
+        raise wrong_cut(first, stop)
 
 
 def _check_header(header: bytes, start: int, offset: int, zero_blocks: int) -> int:

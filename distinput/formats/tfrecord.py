@@ -2,18 +2,17 @@
 
 import struct
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import IO, Any
 
 import google_crc32c
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Records
+from distinput.formats.base import BadRecord, Format, Records, wrong_cut
 from distinput.formats.feature import Feature, check_features
 from distinput.formats.framing import (
-    BLOCK_BYTES,
     MAX_RECORD_BYTES,
     Framing,
-    cut_inside,
     describe_record,
     inner_stop,
     open_unbuffered,
@@ -56,9 +55,20 @@ class TFRecordFormat(Format):
             # The search moves on only past damage, which the reader of the range before will report.
             return boundary if next(offsets, None) else _FRAMING.search(file, stream, boundary)
 
-    def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
+    def boundary(self, file: File, byte: int) -> int:
+        if not 0 < byte < file.size:
+            return 0 if byte <= 0 else file.size
         with file.open() as stream:
-            for payloads, positions, faults in _read_blocks(stream, start, inner_stop(file, stop)):
+            # Past damage there is no boundary. The reader meets it too, and reports it.
+            offsets = _FRAMING.walk(stream, 0)
+            return next((offset for offset, _ in pairwise(offsets) if offset >= byte), file.size)
+
+    def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
+        if stop is not None and start > stop:
+            raise wrong_cut(start, stop)
+        with file.open() as stream:
+            blocks = _read_blocks(stream, start, inner_stop(file, stop), self.block_bytes)
+            for payloads, positions, faults in blocks:
                 data: Any = payloads
                 if self.features:
                     from distinput.formats.example import parse_examples  # raw records need no protobuf
@@ -78,13 +88,13 @@ class TFRecordFormat(Format):
 
 
 def _read_blocks(
-    stream: IO[bytes], position: int, stop: int | None
+    stream: IO[bytes], position: int, stop: int | None, block_bytes: int
 ) -> Iterator[tuple[list[bytes], np.ndarray, dict[int, str]]]:
     """Blocks of payloads, with their positions and the rows whose checksum is wrong."""
     stream.seek(position)
     data = b""  # the bytes from `position` on
     while stop is None or position < stop:
-        wanted = BLOCK_BYTES if stop is None else min(BLOCK_BYTES, max(stop - position, _HEADER_BYTES))
+        wanted = max(block_bytes if stop is None else min(block_bytes, stop - position), _HEADER_BYTES)
         if len(data) >= _HEADER_BYTES:
             wanted = max(wanted, _check_header(data, position, stop))
         more, error = read_until_failure(stream, wanted - len(data))
@@ -102,8 +112,9 @@ def _read_blocks(
             found = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
             wrong = _mask(found) != gather_fixed(data, offsets[1:] - _FOOTER_BYTES, "<u4")
             cause = "The record is corrupt: the checksum of its data is wrong."
-            yield payloads, position + offsets[:-1], dict.fromkeys(np.flatnonzero(wrong).tolist(), cause)
             data = data[offsets[-1] :]
+            del more  # a reader that waits for its turn holds its bytes once
+            yield payloads, position + offsets[:-1], dict.fromkeys(np.flatnonzero(wrong).tolist(), cause)
             position += int(offsets[-1])
 
 
@@ -134,7 +145,7 @@ def _check_header(data: bytes, position: int, stop: int | None) -> int:
     if (length := _LENGTH.unpack_from(data)[0]) > MAX_RECORD_BYTES:
         raise too_large(position, "The record", length)
     if stop is not None and position + span > stop:
-        raise cut_inside(position, stop)
+        raise wrong_cut(position, stop)
     return span
 
 

@@ -240,9 +240,10 @@ def test_a_cut_in_a_long_field_that_was_not_sampled_is_reported(monkeypatch):
     monkeypatch.setattr(csv_format, "SAMPLE_BYTES", 1)
     with saved(LOOKALIKE) as path:
         form, (file,) = prepared(CsvFormat(), path)
-        with pytest.raises(BadRecord, match="where the file was cut") as caught:
+        with pytest.raises(BadRecord, match="not between two records") as caught:
             list(form.read(file, 0, form.align(file, file.size - 100_000)))
         assert form.locate(file, caught.value.position) == "line 300002"
+        assert form.boundary(file, file.size - 100_000) == file.size - 36
 
 
 def test_damage_gives_only_clean_errors():

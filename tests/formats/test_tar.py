@@ -149,4 +149,4 @@ def test_cuts_that_cross_are_an_error(tmp_path):
     tar, nested = TarFormat(), 200 * 1024
     good, _, error = read(tar, file, tar.align(file, nested), tar.align(file, nested + 100_000))
     assert not good
-    assert isinstance(error, Misread) and "cuts crossed" in error.cause
+    assert isinstance(error, Misread) and "not between two records" in error.cause

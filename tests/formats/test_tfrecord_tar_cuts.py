@@ -104,7 +104,9 @@ def test_a_cut_that_cannot_be_told_from_a_boundary_is_an_error(kind, tmp_path):
     first, _ = ranges(kind.format, file, [file.size // 2])
     good, _, error = read(kind.format, file, *first)
     assert len(good) == len(small)
-    assert "inside this record" in error.cause
+    assert "not between two records" in error.cause
+    proven = kind.format.boundary(file, file.size // 2)
+    assert len(read_clean(kind.format, file, proven)) == len(small)
     assert f"record {len(small) + 1} " in kind.format.locate(file, error.position)
 
 

@@ -1,0 +1,128 @@
+"""Parquet footers: reading them, and keeping the latest ones parsed."""
+
+import mmap
+import threading
+import zlib
+from collections import OrderedDict
+from contextlib import suppress
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distinput.formats.base import BadRecord, Misread
+from distinput.formats.io.files import File
+
+MAX_FOOTER_BYTES = 256 << 20
+CACHE_BYTES = 32 << 20  # as stored; a parsed footer is a few times larger
+_TAIL_BYTES = 16 << 10  # holds most footers, which then take one request
+_END_BYTES = 8  # the footer's length, and the format's mark
+
+
+class FooterKey(NamedTuple):
+    size: int
+    checksum: int
+
+
+class Footer(NamedTuple):
+    key: FooterKey
+    metadata: pq.FileMetaData
+    schema: pa.Schema
+    groups: list[pq.RowGroupMetaData]
+
+
+def read_footer(file: File, key: FooterKey | None = None) -> Footer:
+    """The footer of `file`. `key` comes from an earlier call, perhaps in another process."""
+    if key and (footer := _cache.get(file, key)):
+        return footer
+    data = _tail(file, key.size if key else _TAIL_BYTES)
+    size = int.from_bytes(data[-_END_BYTES:-4], "little") + _END_BYTES
+    is_whole = data.endswith(b"PAR1") and size <= min(file.size - 4, MAX_FOOTER_BYTES)
+    if is_whole:
+        data = data[-size:] if size <= len(data) else _tail(file, size)
+    found = FooterKey(size, zlib.crc32(data))
+    if key and key != found:
+        raise Misread(0, "The file has changed since the dataset was built.")
+    if not is_whole:
+        raise BadRecord(0, "The file has no Parquet footer: it is cut short, or is not Parquet.")
+    footer = _parse(found, data)
+    _cache.put(file, footer)
+    return footer
+
+
+def footer_ranges(file: File, key: FooterKey) -> list[tuple[int, int]]:
+    """The bytes that `read_footer` would have to fetch."""
+    return [] if _cache.get(file, key) else [(file.size - key.size, file.size)]
+
+
+def check_chunks(file: File, footer: Footer, leaves: list[int]) -> None:
+    """Raise if the entries of these columns are damaged, as a look at one would abort the process.
+
+    Before Arrow reads, it checks every entry that it is going to need. Here it gets no further, as the
+    file is a closed stand-in.
+    """
+    blank = pa.BufferReader(mmap.mmap(-1, file.size, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    reader = pq.ParquetReader()
+    reader.open(blank, metadata=footer.metadata, pre_buffer=True)
+    blank.close()
+    try:
+        with suppress(pa.ArrowInvalid):
+            reader.read_row_groups(
+                [number for number, group in enumerate(footer.groups) if group.num_rows],
+                leaves,
+                use_threads=False,
+            )
+    except OSError as error:
+        raise BadRecord(0, f"The Parquet footer is damaged: {error}") from None
+
+
+def _tail(file: File, size: int) -> bytes:
+    start = max(0, file.size - size)
+    _fetching = file.expect([(start, file.size)])
+    with file.open() as stream:
+        stream.seek(start)
+        return stream.read(file.size - start)
+
+
+def _parse(key: FooterKey, data: bytes) -> Footer:
+    """Apart from reading, so that a failed read is never taken for a damaged file."""
+    try:
+        metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + data))
+        schema = metadata.schema.to_arrow_schema()
+        schema.names  # noqa: B018 (a damaged name fails to decode)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise BadRecord(0, f"The Parquet footer is damaged: {error}") from None
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    counts = [group.num_rows for group in groups]
+    if min(counts, default=0) < 0 or sum(counts) != metadata.num_rows:
+        raise BadRecord(0, "The Parquet footer is damaged: its row counts disagree.")
+    if any(group.num_columns != metadata.num_columns for group in groups):
+        raise BadRecord(0, "The Parquet footer is damaged: its column counts disagree.")
+    return Footer(key, metadata, schema, groups)
+
+
+class _Cache:
+    """Each row group is a read of its own, which must not fetch and parse the footer again."""
+
+    def __init__(self) -> None:
+        self._footers: OrderedDict[tuple[File, FooterKey], Footer] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, file: File, key: FooterKey) -> Footer | None:
+        with self._lock:
+            if footer := self._footers.get((file, key)):
+                self._footers.move_to_end((file, key))
+            return footer
+
+    def put(self, file: File, footer: Footer) -> None:
+        with self._lock:
+            if self._footers.setdefault((file, footer.key), footer) is footer:
+                self._bytes += footer.key.size
+            while self._bytes > CACHE_BYTES and len(self._footers) > 1:
+                self._bytes -= self._footers.popitem(last=False)[1].key.size
+
+
+_cache = _Cache()
