@@ -1,5 +1,6 @@
 """Running user code beside the caller, and hearing from other threads."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,6 +21,11 @@ def in_thread(fn: Callable[[], Any], name: str) -> Future[Any]:
 
     threading.Thread(target=run, name=f"distinput-{name}", daemon=True).start()
     return future
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def receive(queue: SimpleQueue[Any], into: list[Any], timeout: float | None = None) -> None:

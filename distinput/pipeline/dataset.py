@@ -1,7 +1,6 @@
 """The public face of a plan: each method checks its arguments and adds one operation."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,9 +11,10 @@ from distinput import nest
 from distinput.errors import check_index, check_int
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
-from distinput.pipeline.core.collate import KeepRagged, Pad, Stack
+from distinput.pipeline.core.collate import KeepRagged, Listed, Pad, Stack
 from distinput.pipeline.core.explain import explain
 from distinput.pipeline.core.node import Node, Seed, is_endless
+from distinput.pipeline.core.seeds import Seeded
 from distinput.pipeline.file_sources import FileSources
 from distinput.pipeline.iterator import DatasetIterator
 from distinput.pipeline.ops import combine, dropping, functions, grouping, mix, nested, order, sources
@@ -175,7 +175,7 @@ class Dataset(FileSources):
         if num_shards is SHARD_HINT and index is SHARD_HINT:
             return self._add(order.Hint)
         num_shards = check_int("num_shards", num_shards, 1)
-        return Dataset(order.shard(self.plan, num_shards, check_index("index", index, num_shards)))
+        return Dataset(order.shard(_examples(self.plan), num_shards, check_index("index", index, num_shards)))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """These elements, then those of `dataset`, which must have the same structure and dtypes."""
@@ -199,9 +199,16 @@ class Dataset(FileSources):
 
     # Grouping
 
-    def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
-        """Stacks `size` elements along a new first axis."""
-        return self._batch("batch", Stack(), size, drop_remainder)
+    def batch(self, size: int, drop_remainder: bool = False, *, collate_fn: Fn | None = None) -> "Dataset":
+        """Stacks `size` elements along a new first axis.
+
+        A `collate_fn` is given a list of one replica's examples instead. What it returns is that
+        replica's value, and only `map`, `prefetch` and `with_options` may follow.
+        """
+        if collate_fn is None:
+            return self._batch("batch", Stack(), size, drop_remainder)
+        lists = self._batch("batch", Listed(), size, drop_remainder)
+        return lists._add(functions.Collate, _function("collate_fn", collate_fn))
 
     def padded_batch(
         self, size: int, padded_shapes: Nest = None, padding_values: Nest = None, drop_remainder: bool = False
@@ -216,7 +223,7 @@ class Dataset(FileSources):
 
     def unbatch(self) -> "Dataset":
         """The rows of each element."""
-        return Dataset(grouping.unbatch(self.plan))
+        return Dataset(grouping.unbatch(_examples(self.plan)))
 
     def rebatch(self, size_or_sizes: int | Sequence[int], drop_remainder: bool = False) -> "Dataset":
         """The same rows in batches of another size, or of several sizes in a cycle."""
@@ -265,9 +272,14 @@ class Dataset(FileSources):
 
     # About
 
-    def with_options(self, *, auto_shard_policy: AutoShardPolicy | str) -> "Dataset":
-        """Sets how the pipeline is sharded when it is distributed."""
-        return self._add(order.Options, AutoShardPolicy.of(auto_shard_policy))
+    def with_options(
+        self, *, auto_shard_policy: AutoShardPolicy | str | None = None, seed: int | None = None
+    ) -> "Dataset":
+        """Sets how the pipeline is sharded, and the seed of its functions' global generators."""
+        dataset = Dataset(self.plan) if seed is None else self._add(Seeded, check_int("seed", seed))
+        if auto_shard_policy is None:
+            return dataset
+        return dataset._add(order.Options, AutoShardPolicy.of(auto_shard_policy))
 
     @property
     def element_spec(self) -> Nest:
@@ -301,7 +313,10 @@ class Dataset(FileSources):
         self.plan, self._epoch = plan, next_epoch
 
     def _add(self, operation: Callable[..., Node], *arguments: Any, **keywords: Any) -> "Dataset":
-        return Dataset(operation(*arguments, **keywords, inputs=(self.plan,)))
+        node = operation(*arguments, **keywords, inputs=(self.plan,))
+        if not isinstance(node, functions.Map | order.Annotation | Seeded):
+            _examples(self.plan)
+        return Dataset(node)
 
     def _batch(self, name: str, collate: Stack, size: int, drop_remainder: bool) -> "Dataset":
         return self._add(grouping.Batch, collate, bool(drop_remainder), (check_int("size", size, 1),), name)
@@ -326,7 +341,17 @@ def _plans(user: str, datasets: Iterable[Any]) -> tuple[Node, ...]:
         raise TypeError(f"{user} was given something other than the datasets that it needs.")
     if not listed:
         raise ValueError(f"{user} needs at least one dataset.")
-    return tuple(dataset.plan for dataset in listed)
+    return tuple(_examples(dataset.plan) for dataset in listed)
+
+
+def _examples(plan: Node) -> Node:
+    """`plan`, as the input of an operation that must see the same elements on every replica."""
+    if functions.is_collated(plan):
+        raise ValueError(
+            "Only map and prefetch may follow batch(collate_fn=...), since each replica collates its own "
+            "examples. Put the other operations before the batch."
+        )
+    return plan
 
 
 def _count(count: Any) -> int | None:
@@ -336,5 +361,5 @@ def _count(count: Any) -> int | None:
 
 def _threads(num_parallel_calls: int | None) -> int:
     if num_parallel_calls == AUTOTUNE:
-        return os.cpu_count() or 1
+        return AUTOTUNE
     return 1 if num_parallel_calls is None else check_int("num_parallel_calls", num_parallel_calls, 1)

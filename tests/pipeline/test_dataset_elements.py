@@ -138,7 +138,7 @@ def test_elements_without_leaves_are_still_elements():
 
 
 def test_an_empty_list_does_not_take_the_dtype_of_other_batches():
-    dataset = D.from_sequence([[1.5], [], [], [2.5]] * 20).map(lambda x: x.tolist()).padded_batch(1)
+    dataset = D.from_sequence([[1.5], [], [], [2.5]] * 20).map(lambda x: list(x)).padded_batch(1)
     assert [batch.dtype for batch in dataset] == [float, int, int, float] * 20
 
 

@@ -12,7 +12,7 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Block, Concrete, Rows, Table, join, join_origins
-from distinput.pipeline.core.collate import Cut, Stack
+from distinput.pipeline.core.collate import Cut, Listed, Stack
 from distinput.pipeline.core.columns import Gather, Selection
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.origins import Origins, Resolved, gravest, nowhere
@@ -72,7 +72,7 @@ class Batched(Block):
         collate = self._batcher.collate
         with self._batcher.meter.stage(self._batcher.stage):
             try:
-                if self.sizes().all():
+                if self.sizes().all() and not isinstance(collate, Listed):
                     table = rows.table()
                     cuts = collate.apply(
                         lambda column, option: collate.many(column, table.index, self._bounds, option),
@@ -91,6 +91,8 @@ class Batched(Block):
             return batcher.empty()
         if failed := rows.failures():
             return gravest(rows.items[position] for position in failed)
+        if isinstance(batcher.collate, Listed):
+            return rows.values()
         try:
             return batcher.collate.apply(batcher.collate.one, nest.map_across(list, rows.items))
         except (ValueError, TypeError) as error:

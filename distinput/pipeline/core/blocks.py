@@ -69,7 +69,12 @@ class Concrete(Block):
         return self
 
     @abstractmethod
-    def elements(self) -> list[Any]: ...
+    def elements(self) -> list[Any]:
+        """The elements as a pipeline's end delivers them: numbers, lists and tensors are NumPy's."""
+
+    def values(self) -> list[Any]:
+        """The elements as they were made, which is how a function gets them."""
+        return self.elements()
 
     @abstractmethod
     def nbytes(self) -> int:
@@ -111,17 +116,22 @@ class Rows(Concrete):
         return Rows(taken, self.origins.take(selection), self.failed, self.raw, self.shared, self.ragged)
 
     def with_items(self, items: list[Any]) -> "Rows":
-        return Rows(items, self.origins, self.failed, ragged=self.ragged)
+        return Rows(items, self.origins, self.failed, self.raw, ragged=self.ragged)
 
     def failures(self) -> list[int]:
         return [i for i, item in enumerate(self.items) if type(item) is Failure] if self.failed else []
 
     def elements(self) -> list[Any]:
+        return self._arrays if self.raw else self.values()
+
+    def values(self) -> list[Any]:
         if self.shared:
             self.items, self.shared = list(map(columns.copy_value, self.items)), False
-        if self.raw:
-            self.items, self.raw = columns.as_elements(self.items), False
         return self.items
+
+    @cached_property
+    def _arrays(self) -> list[Any]:
+        return columns.as_elements(self.values())
 
     def nbytes(self) -> int:
         return columns.sampled_size(self.items)
@@ -292,11 +302,11 @@ class Zipped(Block):
         parts = nest.map_leaves(lambda part: part.force(), self._parts)
         if all(isinstance(part, Table) for part in nest.leaves(parts)):
             return Table(nest.map_leaves(Table.gathered, parts), range(len(self)), self.origins)
-        items = list(nest.unzip(lambda part: part.elements(), parts))
+        items = list(nest.unzip(lambda part: part.values(), parts))
         failed = {position for part in nest.leaves(parts) for position in part.failures()}
         for position in failed:
             items[position] = gravest(leaf for leaf in nest.leaves(items[position]) if type(leaf) is Failure)
-        return Rows(items, self.origins, bool(failed))
+        return Rows(items, self.origins, bool(failed), raw=True)
 
     def failures(self) -> list[int]:
         return sorted({i for part in nest.leaves(self._parts) for i in part.failures()})

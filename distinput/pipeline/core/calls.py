@@ -24,7 +24,7 @@ def call_each(
     fn: Callable[..., Any], block: Concrete, stage: str, threads: int = 1, unpack: bool = True
 ) -> Rows:
     """`fn` of each element, in order. A failure stays as it is."""
-    results, failed = list(block.elements()), bool(block.failures())
+    results, failed = list(block.values()), bool(block.failures())
     work: Iterator[tuple[int, Any]] = enumerate(results)
     if failed:
         work = iter([(position, element) for position, element in work if type(element) is not Failure])

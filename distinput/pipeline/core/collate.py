@@ -76,6 +76,11 @@ class Stack:
 
 
 @dataclass(frozen=True, eq=False)
+class Listed(Stack):
+    """Rows left as they are, in a list, for a `collate_fn`."""
+
+
+@dataclass(frozen=True, eq=False)
 class KeepRagged(Stack):
     """Rows end to end, for every leaf whose length is not known to be fixed."""
 

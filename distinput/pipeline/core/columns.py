@@ -1,6 +1,5 @@
 """Turning values into leaves and leaves into columns, and picking rows from columns."""
 
-import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -92,7 +91,7 @@ def as_elements(values: list[Any]) -> list[Nest]:
 
 
 def copy_value(value: Nest) -> Nest:
-    """An element whose arrays are its own."""
+    """An element of the same types, whose lists, arrays and tensors are its own."""
     kind = type(value)
     if kind in IMMUTABLE:
         return value
@@ -100,10 +99,11 @@ def copy_value(value: Nest) -> Nest:
         return value.copy()
     if isinstance(value, nest.BRANCHES):
         return nest.map_leaves(copy_value, value)
-    leaf = as_leaf(value)
-    if not isinstance(leaf, np.ndarray):
-        return leaf
-    return copy.deepcopy(leaf) if leaf.dtype == object else leaf.copy()
+    if kind is list:
+        return value.copy() if set(map(type, value)) <= IMMUTABLE else list(map(copy_value, value))
+    if hasattr(value, "__dlpack__") and hasattr(value, "clone"):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def as_column(value: Any) -> Column:

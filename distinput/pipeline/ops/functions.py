@@ -19,7 +19,9 @@ from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, Seed, State, function_name, stage_name
 from distinput.pipeline.core.origins import Failure, nowhere
+from distinput.pipeline.options import AUTOTUNE
 from distinput.spec import spec_of, zeros_of
+from distinput.threads import usable_cores
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Function(Node):
 
 @dataclass(frozen=True, eq=False)
 class Map(Function):
-    threads: int = 1
+    parallel_calls: int = 1  # or `AUTOTUNE`
 
     operation: ClassVar[str] = "map"
     exact = False
@@ -53,7 +55,7 @@ class Map(Function):
         return ((start, Mapped(block, self, context)) for start, block in self.input.run(context, state))
 
     def apply(self, block: Concrete, context: Context) -> Concrete:
-        if not self.vectorized:
+        if not self.vectorized or self.collated:
             return call_each(self.fn, block, self.stage, self.threads)
         if self.batch_axes:
             return call_each(partial(rowwise, self.fn), block, self.stage, self.threads, unpack=False)
@@ -63,13 +65,22 @@ class Map(Function):
         return max(self.threads, self.input.at_once(meter))
 
     @property
+    def threads(self) -> int:
+        """Not cached, since the plan travels to machines with other numbers of cores."""
+        return usable_cores() if self.parallel_calls == AUTOTUNE else self.parallel_calls
+
+    @cached_property
+    def collated(self) -> bool:
+        return is_collated(self)
+
+    @property
     def keeps_rows(self) -> bool:
-        return self.vectorized
+        return self.vectorized or self.collated
 
     @cached_property
     def spec(self) -> Nest:
         spec = learn_spec(self)
-        if spec is None and self.input.spec is not None:
+        if spec is None and not self.collated and self.input.spec is not None:
             # With no element to learn from, zeros still give the structure of an empty batch.
             zeros = Rows([zeros_of(self.input.spec, 1)], nowhere(1))
             [result] = self.apply(zeros, Context(Meter())).elements()
@@ -78,6 +89,18 @@ class Map(Function):
             # The first batch cannot tell whether the last is as long.
             spec = nest.map_leaves(lambda leaf: leaf.with_rows(None), spec)
         return spec
+
+
+@dataclass(frozen=True, eq=False)
+class Collate(Map):
+    """Follows a `Batch` that makes lists. Those are cut among replicas first, so its results never are."""
+
+    operation: ClassVar[str] = "collate_fn"
+
+
+def is_collated(plan: Node) -> bool:
+    """Whether a `collate_fn` makes the values, which are then delivered exactly as they are returned."""
+    return isinstance(plan, Collate) or any(map(is_collated, plan.inputs))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,7 +114,7 @@ class RandomMap(Map):
         key = mix(self.seed.value, self.depth, context.epoch)
         rows = block.origins.resolved.keys
         words = np.stack([rows, np.full_like(rows, key), rows ^ np.uint64(key), rows], axis=1)
-        pairs: list[Any] = list(zip(block.elements(), words, strict=True))
+        pairs: list[Any] = list(zip(block.values(), words, strict=True))
         for position in (failed := block.failures()):  # A failure is passed on bare.
             pairs[position] = pairs[position][0]
         return call_each(self._call, Rows(pairs, block.origins, bool(failed)), self.stage, self.threads)
@@ -131,7 +154,8 @@ class Mapped(Block):
     def force(self) -> Concrete:
         block = self._parent.force()
         with self._context.meter.stage(self._node.stage):
-            return self._node.apply(block, self._context)
+            made = self._node.apply(block, self._context)
+        return Rows(made.values(), made.origins, failed=True) if self._node.collated else made
 
     def failures(self) -> list[int]:
         return self._parent.failures()
@@ -140,7 +164,7 @@ class Mapped(Block):
         return self._parent.volume()
 
     def sizes(self) -> np.ndarray | None:
-        return self._parent.sizes() if self._node.vectorized and self._node.batch_axes else None
+        return self._parent.sizes() if self._node.keeps_rows and self._node.batch_axes else None
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         return Mapped(self._parent.cut(elements, starts, stops), self._node, self._context)
