@@ -31,6 +31,7 @@ from distinput.tf_compat.devices import DeviceSpec, InputWorkers, ReplicaDeviceM
 from distinput.values import PerReplica, ReplicaStep
 
 if TYPE_CHECKING:
+    from distinput import image as image
     from distinput.runtime.dataset import DistributedDataset, ReplicaStream
     from distinput.runtime.replicas.actor import get_replica_context
     from distinput.runtime.strategy import Strategy
@@ -84,6 +85,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "image":  # It needs the `image` extra, so it is not in `__all__`.
+        return import_module("distinput.image")
     if name not in _RUNTIME:
         raise AttributeError(f"module 'distinput' has no attribute {name!r}")
     return getattr(import_module(f"distinput.{_RUNTIME[name]}"), name)

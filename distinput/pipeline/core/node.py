@@ -4,9 +4,10 @@ import math
 import os
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 from distinput import nest
@@ -57,6 +58,9 @@ class Context(NamedTuple):
     probing: bool = False  # Only the first element is wanted, to learn the spec.
     exchange: Exchange = ALONE
     old_order: bool = False  # The epoch was begun by a checkpoint of format 1 or 2, and keeps its order.
+    global_seed: int = 0  # see `Position.global_seed`
+    earlier: Mapping[str, Any] = MappingProxyType({})  # see `Position.earlier`
+    open_streams: int = 1  # how many inputs are read side by side, and so share the memory for reading
 
     def order_key(self, seed: int, reshuffle: bool) -> int:
         shard = self.shard.number + 1 if self.shard else 0
