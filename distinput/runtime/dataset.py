@@ -11,7 +11,8 @@ import numpy as np
 from distinput import nest
 from distinput.errors import DistinputError, check_index, check_int
 from distinput.nest import Nest
-from distinput.pipeline.core.checkpoint import NO_DRAFT, Draft, Position, Saveable
+from distinput.pipeline.core import checkpoint
+from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.dataset import cardinality_of
 from distinput.pipeline.iterator import GetNext
 from distinput.runtime import stats
@@ -36,14 +37,13 @@ class Owner(NamedTuple):
     replicas: "Replicas"
 
 
-class DistributedIterator(GetNext, Saveable):
+class DistributedIterator(GetNext):
     """One epoch. Dropping or closing it leaves the epoch where it is."""
 
     def __init__(self, source: "Readable", build: Build):
         self._source = source
         self._build = build
         self._finalizer: Callable[[], Any] = bool
-        self._draft = NO_DRAFT
         self.initialize()
 
     def __iter__(self) -> "DistributedIterator":
@@ -68,11 +68,12 @@ class DistributedIterator(GetNext, Saveable):
     def close(self) -> None:
         self._finalizer()
 
-    def _new_draft(self) -> Draft:
-        return self._reading.draft()
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint as of the last value yielded: small JSON-able data that holds for all replicas."""
+        return checkpoint.write(self._source._handle.pipeline, self._reading.position())
 
 
-class Readable(Saveable):
+class Readable:
     """What a distributed dataset and a replica's stream have in common."""
 
     def __init__(self, handle: Handle, reader: Reader | None, lease: Lease | None = None):
@@ -86,7 +87,6 @@ class Readable(Saveable):
         self._token: str | None = None  # of a `begin` that is under way, or that stalled
         self._closed = False
         self._is_shared = False  # whether a copy or a stream may have read too
-        self._draft = NO_DRAFT
 
     def __getstate__(self) -> dict[str, Any]:
         self._is_shared = True
@@ -105,7 +105,7 @@ class Readable(Saveable):
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` begin epoch `epoch`. The rest of that epoch, if just loaded, is kept."""
         epoch, upcoming = check_int("epoch", epoch, 0), self._upcoming()
-        self._set_start(upcoming if upcoming.epoch == epoch else Position(epoch, upcoming.seeds))
+        self._set_start(upcoming if upcoming.epoch == epoch else upcoming.start_of(epoch))
 
     @property
     def element_spec(self) -> Nest:
@@ -127,11 +127,11 @@ class Readable(Saveable):
         """The pipeline, where it is sharded, and why."""
         return self._handle.explanation
 
-    def _new_draft(self) -> Draft:
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint as of the last value yielded: small JSON-able data that holds for all replicas."""
         latest = self._latest
-        if latest and not latest.exit:
-            return latest.draft()
-        return Draft(self._handle.pipeline, self._consumed())
+        position = latest.position() if latest and not latest.exit else self._consumed()
+        return checkpoint.write(self._handle.pipeline, position)
 
     def _upcoming(self) -> Position:
         return self._ask("upcoming", self._token)

@@ -1,6 +1,7 @@
 """Memory stays within the budget, values stay as they were, and nothing is left behind."""
 
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -28,6 +29,8 @@ from support import (
 )
 
 import distinput as di
+from distinput.runtime.client import parts
+from distinput.runtime.transport.shared_memory import SlotPool, open_region
 
 Dataset = di.Dataset
 MB = 1 << 20
@@ -278,3 +281,51 @@ def test_a_worker_that_runs_several_shares_has_one_budget_to_make_room_in(strate
     with strategies(1, 1).distribute_dataset(dataset) as dist:
         dist.load_state_dict(state)
         assert iter(dist)._reading.prefetcher._budget == dist._handle.job.buffer_bytes
+
+
+def mapped_bytes():
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:distinput" in line]
+    return sum(int(stop, 16) - int(start, 16) for start, stop in spans)
+
+
+def test_kept_labels_pin_no_images(strategy):
+    before = mapped_bytes()
+    dataset = Dataset.range(200).map(lambda x: (megabyte(x), x)).batch(2)
+    with strategy.distribute_dataset(dataset) as dist:
+        labels = [value[1] for step in dist for value in step.values]
+    assert np.concatenate(labels).tolist() == list(range(200))
+    assert mapped_bytes() <= before
+
+
+def test_a_few_kept_batches_pin_a_bounded_amount(strategy, monkeypatch):
+    monkeypatch.setattr(parts, "_MAX_PINNED_BYTES", parts._Pins.nbytes + 8 * MB)
+    before = mapped_bytes()
+    with strategy.distribute_dataset(Dataset.range(8000).map(lambda x: np.full(4096, x)).batch(2)) as dist:
+        kept = list(islice(dist, 0, None, 50))
+    assert [step.values[0][0, -1] for step in kept] == list(range(0, 8000, 100))
+    assert mapped_bytes() - before < 8 * MB + 4 * BUDGET  # of 250 MB
+
+
+def test_many_regions_take_few_descriptors():
+    before, pool = psutil.Process().num_fds(), SlotPool(0, "", 1, 256 * MB)
+    regions = []
+    for number in range(1500):
+        region, memory = pool.allocate(140_000)
+        memory[:2] = number.to_bytes(2)
+        regions.append(region)
+    views = [open_region(region, list) for region in regions]
+    assert psutil.Process().num_fds() - before < 512
+    assert [int.from_bytes(view[:2]) for view in views] == list(range(1500))
+
+
+def test_a_forked_child_keeps_its_values(strategy):
+    done, tell = os.pipe()
+    with strategy.distribute_dataset(Dataset.range(300).map(megabyte).batch(2)) as dist:
+        for number, step in enumerate(dist):
+            if number == 30 and not (child := os.fork()):
+                os.read(done, 1)
+                os._exit(int((step.values[0] != 60).any()))
+    os.write(tell, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(done), os.close(tell)

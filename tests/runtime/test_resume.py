@@ -15,7 +15,6 @@ from support import (
 )
 
 import distinput as di
-from distinput.pipeline.core import checkpoint
 
 Dataset = di.Dataset
 Policy = di.AutoShardPolicy
@@ -151,7 +150,6 @@ def test_saving_at_every_step_gives_what_saving_once_does(strategies, tmp_path, 
         for step in iterator:
             seen.append(frozen(step))
             states.append(dist.state_dict())
-            iterator._draft = checkpoint.NO_DRAFT
             assert iterator.state_dict() == states[-1]
         assert len(seen) > 1001
         for number in (0, 998, 999, 1000, len(seen) - 1):
@@ -232,7 +230,7 @@ def test_a_foreign_checkpoint_is_refused_at_once(strategies, dataset, tmp_path):
         next(iter(dist))
         state = dist.state_dict()
         for bad, cause in [
-            (state | {"version": 3}, "version 3"),
+            (state | {"version": 4}, "version 4"),
             (state | {"state": state["state"][:-9]}, "damaged"),
         ]:
             with pytest.raises(di.CheckpointError, match=cause):

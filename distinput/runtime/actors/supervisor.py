@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 import secrets
 import threading
 import time
@@ -25,6 +26,7 @@ from distinput.runtime.cluster import embedded
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.protocol.messages import NEVER, Job, Recipe
 from distinput.runtime.protocol.schedule import Schedule
+from distinput.runtime.settings import Settings
 from distinput.runtime.transport.client import RETRY_SECONDS, Call, Cancelled, Client, answers
 from distinput.sharding.timetable import Layout
 
@@ -91,6 +93,25 @@ class Member:
         return f"{self.role} {self.number}"
 
 
+@dataclass
+class _WithSettings:
+    """Unpickles as the recipe, once the settings have been adopted."""
+
+    settings: Settings | None
+    recipe: Recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Adopted(self.settings), self.recipe), 1)
+
+
+class _Adopted:
+    def __init__(self, settings: Any):
+        self.settings = settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Settings.adopt, (self.settings,)
+
+
 class Lease:
     """Removes a job when nothing in this process can read it any more."""
 
@@ -112,6 +133,7 @@ class Supervisor:
         self._backend = backend
         self._max_restarts = max_restarts
         self._jobs: dict[str, tuple[Job, Any]] = {}
+        self._sources: dict[str, list[str]] = {}
         self._schedules: dict[str, bytes] = {}
         self._threads: list[threading.Thread] = []
 
@@ -143,8 +165,10 @@ class Supervisor:
     def install(self, job: Job, recipe: Recipe) -> list[Built | None]:
         """What each worker has built."""
         self.client.check()
-        stored = ray.put(recipe)
+        stored = ray.put(_WithSettings(Settings(), recipe))
         self._jobs[job.id] = job, stored
+        nodes = () if callable(recipe.source) else recipe.source.walk()
+        self._sources[job.id] = [node.describe() for node in nodes if not node.inputs]
         arguments = {"worker": (job, [stored]), "buffer": (job,)}
         stage, grace = "loading the pipeline", MIN_START_SECONDS
 
@@ -174,6 +198,7 @@ class Supervisor:
 
     def remove(self, job: str) -> None:
         self._schedules.pop(job, None)
+        self._sources.pop(job, None)
         if self._jobs.pop(job, None) and not self.client.failure and ray.is_initialized():
             for member in reversed(self.members):
                 member.handle.remove.remote(job)
@@ -269,14 +294,7 @@ class Supervisor:
             files = answers([buffer.file_of.remote(member.number) for buffer in buffers])
             reading = next((f" It was reading {file}." for file in files if file), "")
             if not reading:
-                plans = [ray.get(stored).source for _, stored in list(self._jobs.values())]
-                sources = [
-                    n.describe()
-                    for plan in plans
-                    if hasattr(plan, "walk")
-                    for n in plan.walk()
-                    if not n.inputs
-                ]
+                sources = [source for each in list(self._sources.values()) for source in each]
                 reading = f" It was reading {' and '.join(dict.fromkeys(sources))}." if sources else ""
         failure = WorkerError(
             f"{member} died, and its {member.max_restarts} restarts are used up.{reading}\n\n{error}"

@@ -49,20 +49,13 @@ class Segment(NamedTuple):
     dropped: int = 0  # rows
     ending: Ending | None = None
 
-    def place(self, left: int) -> tuple[Position, int]:
-        """The position with `left` items left, and down to how many it changes by one step an item only."""
-        epoch, seeds, _, older, layout, old_order = self.base
-        steps, snapshots = self.steps, list(older)
-        step, least = steps[~left], 0
-        end = step + left
+    def position(self, left: int) -> Position:
+        """With `left` items left. Its snapshots are from before its step, as a changed resume needs."""
+        step, snapshots = self.steps[~left], list(self.base.snapshots)
         for since, shard, snapshot in self.changes:
-            if since <= step:
+            if since < step:
                 snapshots[shard] = snapshot
-            elif end - since > least:
-                least = end - since
-        if left and steps[-2] != end - 1:  # Some steps have no item.
-            least = left
-        return Position(epoch, seeds, step, tuple(snapshots), layout, old_order), least
+        return self.base._replace(step=step, snapshots=tuple(snapshots))
 
 
 class Lost(Exception):
@@ -103,7 +96,7 @@ class Assembler:
             own = [(chunk, part) for chunk, part in parts if part.first < stop and part.last >= begin]
             changes = [change for change in served.snapshots if begin <= change[0] < stop]
             segment = self._segment(own, served.totals[:, begin - start : stop - start], changes)
-            self.position, _ = segment.place(0)
+            self.position = segment.position(0)
             ending = served.ending if stop == served.stop else None
             yield segment._replace(nbytes=int(step_bytes * (stop - begin)), ending=ending)
 

@@ -1,7 +1,9 @@
 """Getting a part's values into the process that needs them."""
 
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
 from functools import lru_cache, partial
 from mmap import mmap
 from typing import Any
@@ -13,16 +15,48 @@ from distinput.runtime.client.parked import Mapped, Parked, ParkedPerReplica
 from distinput.runtime.protocol.messages import Part, Region, Release
 from distinput.runtime.transport.client import Client
 from distinput.runtime.transport.serialization import unpack
-from distinput.runtime.transport.shared_memory import key_of, open_region
+from distinput.runtime.transport.shared_memory import Copy, key_of, open_region
 from distinput.values import PerReplica
 
 _LARGE_BYTES = 1 << 18  # A smaller value is quicker to send than to map again.
+_MAX_PINNED_BYTES = 128 << 20
 
 
 @lru_cache(maxsize=64)
 def _released_in(job: str) -> defaultdict[int, deque[Release]]:
     """By worker. They outlast a stream, since each `run` gets a new copy that can pass them on."""
     return defaultdict(deque)
+
+
+class _Pins:
+    """The regions that a user keeps alive, by keeping values from steps that are long past.
+
+    A value is a view of a region of many steps. Once much is pinned so, values are made as copies instead.
+    """
+
+    nbytes = 0  # in this process
+    _LAG = 8  # steps, for a loop that reads ahead
+
+    def __init__(self) -> None:
+        self._current: list[tuple[int, weakref.ref[Any]]] = []  # each region with its last step
+
+    def add(self, last: int, memory: Any) -> None:
+        self._current.append((last, weakref.ref(memory)))
+
+    def pass_step(self, step: float) -> None:
+        current, self._current = self._current, []
+        for last, ref in current:
+            if (memory := ref()) is None:
+                continue
+            if last + self._LAG >= step:
+                self._current.append((last, ref))
+            else:
+                self._count(len(memory))
+                weakref.finalize(memory, self._count, -len(memory)).atexit = False
+
+    @classmethod
+    def _count(cls, nbytes: int) -> None:
+        cls.nbytes += nbytes
 
 
 class Loader:
@@ -33,22 +67,33 @@ class Loader:
         self._job = job
         self._reader = reader
         self._released = _released_in(job)
+        self.pins = _Pins()
         self.step_type: Callable[..., PerReplica] = PerReplica  # quicker, until values are parked
 
     def load(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
         """Each part's values, or `None` if it went with its worker."""
-        return [None if memory is None else unpack(memory) for memory in self._open(parts, cancelled)]
+        return [values for values, _ in self._unpack(parts, cancelled)]
 
     def park(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
         """Like `load`, but large values are `Parked` in their slots, where `run` can leave them."""
         loaded = []
-        for part, memory in zip(parts, self._open(parts, cancelled), strict=True):
-            values = None if memory is None else unpack(memory)
+        for part, (values, memory) in zip(parts, self._unpack(parts, cancelled), strict=True):
             if values and isinstance(memory, mmap) and len(memory) > _LARGE_BYTES * len(values):
                 mapped, self.step_type = Mapped(part.region, memory, values), ParkedPerReplica
                 values = [Parked(mapped, position) for position in range(len(values))]
             loaded.append(values)
         return loaded
+
+    def _unpack(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> Iterator[tuple[Any, Any]]:
+        """Each part's values, and the memory that they are views of, if they are."""
+        for part, memory in zip(parts, self._open(parts, cancelled), strict=True):
+            if memory is None:
+                yield None, None
+            elif self.pins.nbytes > _MAX_PINNED_BYTES:
+                yield list(map(deepcopy, unpack(memory))), None
+            else:
+                self.pins.add(part.last, memory)
+                yield unpack(memory), memory
 
     def _open(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[Any]:
         regions, node = [part.region for part in parts], ray.get_runtime_context().get_node_id()
@@ -63,7 +108,7 @@ class Loader:
         ):
             for position, copy in zip(positions, copies, strict=True):
                 if copy is not None:
-                    memories[position] = bytearray(copy)  # The store's is read-only, and would fill it up.
+                    memories[position] = Copy(copy)  # The store's is read-only, and would fill it up.
                     self.release(regions[position])
         return memories
 

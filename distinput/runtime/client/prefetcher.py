@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 from distinput.errors import DistinputError
 from distinput.runtime.client.assembly import Assembler, Assignment, Lost, Segment
 from distinput.runtime.protocol.messages import (
+    NEVER,
     POLL_SECONDS,
     Ending,
     Fetch,
@@ -93,6 +94,7 @@ class Prefetcher:
             self.segments.put(error)
         self._spent.clear()
         self._assembler.loaded.clear()
+        self._assignment.loader.pins.pass_step(NEVER)
         if self._farewell:
             with suppress(DistinputError, RayError):
                 self._farewell()
@@ -116,6 +118,7 @@ class Prefetcher:
             replies = self._client.get(self._request(position.step), None, self.stopped)
             if all(type(reply) is Served for reply in replies):
                 try:
+                    self._assignment.loader.pins.pass_step(self._consumed)
                     for segment in self._assembler.segments(replies, self._segment_bytes(position.step)):
                         yield segment
                         if segment.ending:

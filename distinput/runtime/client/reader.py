@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from distinput.errors import DistinputError, StallError
-from distinput.pipeline.core.checkpoint import Draft, Position
+from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.client import diagnosis
 from distinput.runtime.client.assembly import Assignment, Segment
 from distinput.runtime.client.prefetcher import Prefetcher
@@ -51,12 +51,10 @@ class Reading:
 
     def position(self) -> Position:
         """As of the last value yielded."""
-        return self._place(self._segment, length_hint(self.items))[0]
-
-    def draft(self) -> Draft:
-        segment, items = self._segment, self.items
-        position, least = self._place(segment, left := items.__length_hint__())
-        return Draft(self.handle.pipeline, position, items, left, least)
+        segment, left = self._segment, length_hint(self.items)
+        if self.exit:  # Looked at after `left` was, since leaving empties the segment.
+            return self.exit.position or self._start.next_epoch()
+        return segment.position(left)
 
     def advance(self) -> Any:
         """The next value, when `items` has run out."""
@@ -88,11 +86,6 @@ class Reading:
             )
             delta, self._reported = total.plus(self._reported, -1), total
         return delta
-
-    def _place(self, segment: Segment, left: int) -> tuple[Position, int]:
-        if self.exit:  # Looked at after `left` was, since leaving empties the segment.
-            return self.exit.position or self._start.next_epoch(), left
-        return segment.place(left)
 
     def _refill(self) -> None:
         start = perf_counter()
@@ -154,7 +147,7 @@ class Reading:
             position = None if finished else self.position()
             self.exit = exit = self.exit or Exit(self.iteration, self._start, position)
             self._steps -= length_hint(self.items)
-            self._segment.items.clear()  # in place, which ends the drafts too
+            self._segment.items.clear()  # in place, which ends `items` too
             self._taken = []
             self._ended = perf_counter()
         client, job, segments = self.handle.client, self.handle.job.id, self.prefetcher.segments

@@ -5,6 +5,8 @@ This is pickle between a job's own processes, with arrays laid out beside the pi
 
 import io
 import pickle
+import struct
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,15 +23,16 @@ from distinput.pipeline.core.columns import Gather, gather, objects
 from distinput.runtime.protocol.messages import Region
 
 _ALIGNMENT = 64
-_LENGTH_BYTES = 8
+_TRAILER = struct.Struct("QQ")  # the bytes of the pickle, and of the largest array
+_MINOR = 16  # An array this many times smaller than the largest is copied out, so that it pins only itself.
 
 
 def pack(block: Concrete, allocate: Callable[[int], tuple[Region, memoryview]]) -> Region:
-    """The layout is the arrays, the pickle, and the pickle's length."""
+    """The layout is the arrays, the pickle, and a trailer."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     pickler.dump(_portable(block))
-    stream.write(stream.tell().to_bytes(_LENGTH_BYTES))
+    stream.write(_TRAILER.pack(stream.tell(), max((array.nbytes for _, array in pickler.arrays), default=0)))
     region, memory = allocate(pickler.size + stream.tell())
     memory[pickler.size :] = stream.getbuffer()
     for offset, array in pickler.arrays:
@@ -42,8 +45,8 @@ def pack(block: Concrete, allocate: Callable[[int], tuple[Region, memoryview]]) 
 
 
 def unpack(memory: Any) -> list[Nest]:
-    length = int.from_bytes(memory[-_LENGTH_BYTES:])
-    split, data = _Unpickler(memory, memory[-_LENGTH_BYTES - length : -_LENGTH_BYTES]).load()
+    length, largest = _TRAILER.unpack(memory[-_TRAILER.size :])
+    split, data = _Unpickler(memory, memory[-_TRAILER.size - length : -_TRAILER.size], largest).load()
     return data if split is None else list(nest.unzip(split, data))
 
 
@@ -63,7 +66,31 @@ def _view(memory: Any, offset: int, dtype: Any, shape: tuple[int, ...]) -> np.nd
 
 
 def _placed(*arguments: Any) -> None:
-    """Stands for `_view` of the memory that the pickle is read from."""
+    """Stands for `_read` of the memory that the pickle is read from."""
+
+
+def _read(memory: Any, largest: int, offset: int, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = _view(memory, offset, dtype, shape)
+    return array.copy() if array.nbytes * _MINOR <= largest else array
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """A plain tensor on the CPU travels as an array. Any other is left to torch's own pickling."""
+    torch = sys.modules["torch"]
+    is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
+    if is_special or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return NotImplemented
+    try:
+        return _tensor, (tensor.numpy(force=True), None)
+    except TypeError:  # NumPy has no such dtype, as with bfloat16.
+        return _tensor, (tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy(), tensor.dtype)
+
+
+def _tensor(array: np.ndarray, dtype: Any) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(array)
+    return tensor if dtype is None else tensor.view(dtype)
 
 
 def _reduce(array: np.ndarray) -> Any:
@@ -84,9 +111,14 @@ class _Pickler(cloudpickle.CloudPickler):
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[tuple[int, Any]] = []
         self.size = 0
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is self._tensor_type:
+            return _reduce_tensor(value)
+        if value is _placed or value is _tensor:
+            return NotImplemented  # cloudpickle is slow to find out that they can go by name.
         if kind is not np.ndarray and kind is not Gather:
             return super().reducer_override(value)
         if value.dtype.hasobject or not value.nbytes:
@@ -98,9 +130,9 @@ class _Pickler(cloudpickle.CloudPickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, memory: Any, data: Any):
+    def __init__(self, memory: Any, data: Any, largest: int):
         super().__init__(io.BytesIO(data))
-        self._place = partial(_view, memory)
+        self._place = partial(_read, memory, largest)
 
     def find_class(self, module: str, name: str) -> Any:
         return (

@@ -5,6 +5,7 @@ frees it when the last process lets go, however that process ends. A slot is wri
 its readers have said that no view of it is alive; in any doubt, the worker just closes it.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -13,26 +14,33 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from distinput.runtime.protocol.messages import Region
 
 _SMALL_BYTES = 1 << 17  # Smaller regions share a slot, and are copied out.
-_SHARED_SLOT_BYTES = 1 << 20
+_SHARED_SLOTS = 16  # that fill a pool's budget
+_MIN_SHARED_BYTES = 1 << 20
 _MAX_LENT = 32
-_MAX_MAPPED = 256  # A mapping holds a file descriptor, so a reader that keeps more gets copies.
+# A slot holds two file descriptors and a mapping one, and a process is often allowed only 1,024. Past these
+# limits, regions of any size share slots, and a reader gets copies.
+_MAX_SLOTS = 128  # in a process
+_MIN_SLOTS = 8  # that a pool may have, however many the others hold
+_MAX_MAPPED = 256
 
-_mapped: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+_libc = ctypes.CDLL(None, use_errno=True)
+_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
+_mapped: "weakref.WeakKeyDictionary[mmap.mmap, weakref.finalize]" = weakref.WeakKeyDictionary()
+
+
+class Copy(bytearray):
+    """A region's bytes in private memory. Unlike a plain `bytearray`, it can be referred to weakly."""
 
 
 class Slot:
     def __init__(self, size: int):
         self.name = f"distinput-{secrets.token_hex(8)}"
-        if sys.platform == "linux":
-            self._file: Any = open(os.memfd_create(self.name), "r+b", buffering=0)  # noqa: SIM115
-        else:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = _nameless_file(self.name)
         self._file.truncate(size)
         self.memory = mmap.mmap(self._file.fileno(), size)
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
@@ -41,6 +49,17 @@ class Slot:
         self.readers: set[int] = set()  # who may still have a view
         self.regions = 0  # that the buffer may still hand out
         weakref.finalize(self, self._file.close)
+        _slots.add(self)
+
+
+def _nameless_file(name: str) -> Any:
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile()
+    # From libc, because conda-forge's Pythons are built without `os.memfd_create`.
+    close_on_exec = 1
+    if (descriptor := _libc.memfd_create(name.encode(), close_on_exec)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return open(descriptor, "r+b", buffering=0)
 
 
 class SlotPool:
@@ -60,7 +79,8 @@ class SlotPool:
 
     def allocate(self, size: int) -> tuple[Region, memoryview]:
         with self._lock:
-            slot, offset = self._share(size) if size < _SMALL_BYTES else (self._own(size), 0)
+            own = self._own(size) if size >= _SMALL_BYTES else None
+            slot, offset = (own, 0) if own else self._share(size)
             slot.regions += 1
             slot.touched = max(slot.touched, offset + size)
             self._open[slot.name] = slot
@@ -105,26 +125,36 @@ class SlotPool:
             self._open, self._free, self._lent, self._shared = {}, [], [], None
 
     def _share(self, size: int) -> tuple[Slot, int]:
-        if self._shared is None or self._filled + size > _SHARED_SLOT_BYTES:
-            self._shared, self._filled = Slot(_SHARED_SLOT_BYTES), 0
+        if self._shared is None or self._filled + size > len(self._shared.memory):
+            self._make_room(size)
+            self._shared, self._filled = Slot(max(size, self._budget // _SHARED_SLOTS, _MIN_SHARED_BYTES)), 0
         self._filled += size
         return self._shared, self._filled - size
 
-    def _own(self, size: int) -> Slot:
+    def _own(self, size: int) -> Slot | None:
+        """A slot for one region, unless that would take too many file descriptors."""
         # The one freed last is the likeliest to be in the processor's cache.
         slot = next((each for each in reversed(self._free) if size <= len(each.memory) <= 2 * size), None)
         if slot:
             self._free.remove(slot)
         else:
+            self._make_room(size)
+            if len(_slots) >= _MAX_SLOTS and len(self._open) >= _MIN_SLOTS and not self._close_spare():
+                return None
             slot = Slot(size + size // 4)  # Pages that are never written cost nothing.
-            while (spare := self._free or self._lent) and size + self._touched() > self._budget:
-                del self._open[spare.pop(0).name]
         slot.use += 1
         slot.readers = set(range(self._readers))
         return slot
 
-    def _touched(self) -> int:
-        return sum(slot.touched for slot in self._open.values())
+    def _make_room(self, size: int) -> None:
+        while size + sum(slot.touched for slot in self._open.values()) > self._budget and self._close_spare():
+            pass
+
+    def _close_spare(self) -> bool:
+        if not (spare := self._free or self._lent):
+            return False
+        del self._open[spare.pop(0).name]
+        return True
 
 
 def key_of(region: Region) -> str:
@@ -136,18 +166,32 @@ def open_region(region: Region, released: Callable[[], None]) -> Any:
 
     `released` is called once the slot is not needed any more.
     """
-    with suppress(OSError), open(region.path, "rb", buffering=0) as file:
+    try:
+        file = open(region.path, "rb", buffering=0)  # noqa: SIM115
+    except OSError:  # The worker has died, or is in another container.
+        return None
+    with file:
         # The worker may have died, and its number gone to another process.
         if region.slot not in os.readlink(f"/proc/self/fd/{file.fileno()}"):
             return None
         if region.use and len(_mapped) < _MAX_MAPPED:
             memory = mmap.mmap(file.fileno(), region.size, access=mmap.ACCESS_COPY)
-            _mapped.add(memory)
-            weakref.finalize(memory, released).atexit = False
+            _mapped[memory] = weakref.finalize(memory, released)
+            _mapped[memory].atexit = False
             return memory
-        copy = bytearray(region.size)
+        copy = Copy(region.size)
         file.seek(region.offset)
-        if file.readinto(copy) == region.size:
-            released()
-            return copy
-    return None
+        if file.readinto(copy) != region.size:
+            return None
+    released()
+    return copy
+
+
+def _never_release() -> None:
+    """A forked child has views too, and a page that it has not written would show the slot's next use."""
+    for mapping in _mapped.keyrefs():
+        if (memory := mapping()) is not None:
+            _mapped[memory].detach()
+
+
+os.register_at_fork(before=_never_release)

@@ -1,0 +1,35 @@
+"""Values on their way through shared memory."""
+
+import numpy as np
+import pytest
+
+from distinput.runtime.transport.serialization import pack, unpack
+from distinput.runtime.transport.shared_memory import SlotPool, open_region
+
+torch = pytest.importorskip("torch")
+
+
+class Values:
+    def __init__(self, *values):
+        self.elements = lambda: list(values)
+
+
+def through_memory(*values):
+    pool = SlotPool(0, "", 1, 1 << 20)
+    memory = open_region(pack(Values(*values), pool.allocate), list)
+    return unpack(memory), np.frombuffer(memory, np.uint8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "complex64", "float8_e4m3fn"])
+def test_a_tensor_arrives_as_a_view(dtype):
+    sent = (torch.arange(600_000) % 7).reshape(-1, 3).to(getattr(torch, dtype)).T
+    [got], memory = through_memory(sent)
+    assert (type(got), got.dtype, got.tolist()) == (torch.Tensor, sent.dtype, sent.tolist())
+    assert got.data_ptr() == memory.ctypes.data
+
+
+def test_unusual_tensors_keep_what_makes_them_so():
+    plain = torch.tensor(1.5, dtype=torch.bfloat16), torch.empty(0, 3), torch.tensor([1j]).conj()
+    got, _ = through_memory(*plain, torch.ones(2, requires_grad=True), torch.eye(2).to_sparse())
+    assert all(map(torch.equal, got, plain))
+    assert got[3].requires_grad and got[4].is_sparse

@@ -1,0 +1,107 @@
+"""User code sees the caller's environment, folder, path and modules, wherever it runs."""
+
+import functools
+import importlib
+import os
+import pickle
+import sys
+import textwrap
+
+import pytest
+
+import distinput as di
+from distinput.runtime.settings import Settings
+
+MODULE = """
+    import dataclasses, threading
+
+    size, lock, calls = 224, threading.Lock(), []
+
+    class Config:
+        rate = 0.5
+
+    @dataclasses.dataclass
+    class Crop:
+        side: int = 1
+
+    crop = Crop()
+
+    def look(_):
+        return repr((size, Config.rate, crop.side, "VERSION"))
+"""
+
+
+@pytest.fixture
+def strategy(strategies):
+    return strategies(1, 1)
+
+
+@pytest.fixture
+def write_module(tmp_path, monkeypatch):
+    """Writes and imports a module in a folder that was not on the path when the actors started."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    name = f"user_{tmp_path.name}"
+
+    def write(version):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(MODULE).replace("VERSION", version))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield write
+    sys.modules.pop(name, None)
+
+
+def in_worker(strategy, fn):
+    with strategy.distribute_dataset(di.Dataset.range(1).map(fn)) as dist:
+        [value] = dist.replica(0)
+    return value
+
+
+def test_environment_and_folder(strategy, tmp_path, monkeypatch):
+    def look(_):
+        return repr((os.environ.get("SCALE"), os.environ.get("HOME"), os.getcwd()))
+
+    with monkeypatch.context() as patch:
+        patch.setenv("SCALE", "3")
+        patch.delenv("HOME", raising=False)
+        patch.chdir(tmp_path)
+        assert in_worker(strategy, look) == repr(("3", None, str(tmp_path)))
+    assert in_worker(strategy, look) == look(0)
+
+
+def test_plain_data_in_the_users_modules(strategy, write_module):
+    module = write_module("one")
+    name = module.__name__
+    module.size, module.Config.rate, module.crop.side = 384, 0.1, 7
+    expected = repr((384, 0.1, 7, "one"))
+    assert in_worker(strategy, lambda x: importlib.import_module(name).look(x)) == expected
+    module.size = 224
+    assert in_worker(strategy, module.look) == module.look(0)
+
+
+def test_code_is_the_callers_whatever_its_file_says(strategy, write_module):
+    module = write_module("one")
+    write_module("edited")
+    assert "one" in in_worker(strategy, module.look)
+    importlib.reload(module)
+    assert "edited" in in_worker(strategy, module.look)
+
+
+def test_a_cached_function_that_cannot_be_imported(strategy):
+    @functools.lru_cache(maxsize=32)
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    assert in_worker(strategy, lambda _: f"{fibonacci(80)} {fibonacci.cache_info().maxsize}") == (
+        "23416728348467685 32"
+    )
+
+
+def test_inherited_variables_are_not_sent(monkeypatch):
+    monkeypatch.setenv("SET_BY_THE_PROGRAM", "its own value")
+    sent = Settings()
+    sent._modules = {}
+    assert b"its own value" in pickle.dumps(sent)
+    assert os.environ["PATH"].encode() not in pickle.dumps(sent)
+    assert "its own value" not in repr(sent)
