@@ -31,7 +31,8 @@ class AnyImage:
 
     def pixels(self, rows: int, reduction: int) -> tuple[np.ndarray, int]:
         """At least the top `rows` rows, and the factor by which they were reduced: `reduction` at most."""
-        image, factor = self._image, 1
+        image: Image.Image = self._image
+        factor = 1
         with _refusing_damage():
             if draft := image.draft(None, (self.width // reduction, self.height // reduction)):
                 factor = round(self.width / draft[1][2])
