@@ -9,9 +9,9 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from distinput.errors import check_int
 from distinput.pipeline.dataset import Dataset
+from distinput.runtime.cluster.rendezvous import Ranks, meet
 from distinput.runtime.dataset import DistributedDataset, ReplicaStream
 from distinput.runtime.strategy import Strategy
-from distinput.runtime.transport.failed import Failed
 
 __all__ = ["get_stream"]
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 # Rank 0 never closes these, since other ranks may still read after its loop has returned. Ray Train ends
 # its process once all ranks are done, or one has failed, and Ray then ends the actors that it made.
 _strategies: list[tuple[dict[str, Any], Strategy]] = []
-_node_of_rank: dict[int, str] = {}
+_gathered: dict[int, Any] = {}
 
 
 def get_stream(
@@ -37,28 +37,41 @@ def get_stream(
     Every rank must call this, and rank 0's arguments count. `readers` consecutive ranks share a replica.
     `strategy_options`, such as `num_workers`, go to `Strategy`; calls that agree on them share its actors.
     """
-    context = ray.train.get_context()
-    rank, world_size = context.get_world_rank(), context.get_world_size()
+    ranks = _TrainRanks()
+    nodes = meet(ranks)
 
     def distribute() -> list[ReplicaStream]:
-        replicas, spare = divmod(world_size, check_int("readers", readers, 1))
+        replicas, spare = divmod(ranks.size, check_int("readers", readers, 1))
         if spare:
-            raise ValueError(f"readers={readers} does not divide the world size, {world_size}.")
-        nodes = [_node_of_rank[first] for first in range(0, world_size, readers)]
-        strategy = _shared_strategy(num_replicas=replicas, replica_nodes=nodes, **strategy_options)
+            raise ValueError(f"readers={readers} does not divide the world size, {ranks.size}.")
+        strategy = _shared_strategy(num_replicas=replicas, replica_nodes=nodes[::readers], **strategy_options)
         dist = strategy.distribute_dataset(dataset, remainder=remainder, count=count, readers=readers)
         _restore(dist, state)
-        return [dist.replica(*divmod(each, readers)) for each in range(world_size)]
+        return [dist.replica(*divmod(each, readers)) for each in range(ranks.size)]
 
-    first_rank = _from_rank_zero(rank, lambda: ray.get_runtime_context().current_actor)
-    ray.get(first_rank.__ray_call__.remote(_note_node, rank, ray.get_runtime_context().get_node_id()))
-    barrier()
-    return _from_rank_zero(rank, distribute)[rank]
+    return ranks.first(distribute)[ranks.rank]
 
 
-def _note_node(actor: object, rank: int, node: str) -> None:
+class _TrainRanks(Ranks):
+    def __init__(self) -> None:
+        context = ray.train.get_context()
+        self.rank, self.size = context.get_world_rank(), context.get_world_size()
+
+    def broadcast(self, value: T) -> T:
+        # By reference, since Ray Train's broadcast is meant for less than a kilobyte.
+        [stored] = broadcast_from_rank_zero([] if self.rank else [ray.put([value])])
+        return ray.get(stored)[0] if self.rank else value
+
+    def gather(self, value: T) -> list[T]:
+        first = self.broadcast(ray.get_runtime_context().current_actor)
+        ray.get(first.__ray_call__.remote(_note, self.rank, value))
+        barrier()
+        return self.broadcast([] if self.rank else [_gathered.pop(rank) for rank in range(self.size)])
+
+
+def _note(actor: object, rank: int, value: Any) -> None:
     """Runs in rank 0's process: Ray Train has a broadcast, but no gather."""
-    _node_of_rank[rank] = node
+    _gathered[rank] = value
 
 
 def _shared_strategy(**options: Any) -> Strategy:
@@ -76,24 +89,3 @@ def _restore(dist: DistributedDataset, state: dict[str, Any] | None) -> None:
     except BaseException:
         dist.close()
         raise
-
-
-def _from_rank_zero(rank: int, make: Callable[[], T]) -> T:
-    """What `make` returns or raises on rank 0, on every rank."""
-
-    def share(outcome: Any) -> Any:
-        # By reference, since Ray Train's broadcast is meant for less than a kilobyte.
-        return broadcast_from_rank_zero([ray.put([outcome])])
-
-    if rank:
-        [outcome] = ray.get(broadcast_from_rank_zero([])[0])
-        if type(outcome) is Failed:
-            raise outcome.error
-        return outcome
-    try:
-        outcome = make()
-    except Exception as error:
-        share(Failed.of(error, "rank 0"))
-        raise
-    share(outcome)
-    return outcome

@@ -5,7 +5,7 @@ Ray is imported late, so that the driver and the `keeper` load it side by side.
 
 import atexit
 import importlib
-import logging
+import ipaddress
 import os
 import secrets
 import selectors
@@ -17,15 +17,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from distinput.errors import DistinputError, StallError
-from distinput.runtime.cluster.keeper import LOOPBACK, keep, ray_core
+from distinput.runtime.cluster import ray_private
+from distinput.runtime.cluster.keeper import keep
 
+LOOPBACK = "127.0.0.1"
 _NODE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by connecting to a public one.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -44,21 +46,30 @@ class Address:
     namespace: str
     token: str | None = field(repr=False)
 
+    @property
+    def is_embedded(self) -> bool:
+        return self.session.startswith(ray_private.EMBEDDED_SESSION)
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether it listens on loopback only. Ray gives any other by its outward address."""
+        return is_loopback(_host(self.gcs))
+
 
 _lock = threading.RLock()
 _holders = 0
 _teardown = ExitStack()  # Undoes what this module did; empty under a Ray that the user connected.
 
 
-def acquire(timeout: float = 600.0) -> None:
-    """Use the running Ray, or the cluster in `RAY_ADDRESS`, or else start a private one."""
+def acquire(timeout: float = 600.0, ip: str = LOOPBACK) -> None:
+    """Use the running Ray, or the cluster in `RAY_ADDRESS`, or else start a private one at `ip`."""
     global _holders
     with _lock:
-        if not _is_connected():
+        if not is_connected():
             with _new_connection() as undo:
                 cluster = os.environ.get("RAY_ADDRESS") or "local"
                 if cluster == "local":
-                    _start_embedded(undo, timeout)
+                    _start_embedded(undo, timeout, ip)
                 else:
                     _connect(undo, cluster, timeout)
         _holders += 1
@@ -75,41 +86,53 @@ def release() -> None:
 
 def address() -> Address:
     """The address of the Ray that this process is connected to."""
-    if not _is_connected():
+    if not is_connected():
         raise DistinputError("This process is not connected to Ray; the strategy may be closed.")
     import ray
 
     context = ray.get_runtime_context()
-    token = ray_core().AuthenticationTokenLoader.instance().get_raw_token() or None
-    return Address(context.gcs_address, context.get_session_name(), context.namespace, token)
+    return Address(context.gcs_address, ray_private.session_name(), context.namespace, ray_private.token())
 
 
-def join(address: Address, timeout: float = 600.0) -> None:
-    """Connect this process to the Ray at `address` until it exits, unless it is connected already."""
+def join(address: Address, timeout: float = 600.0, ip: str | None = None, starts_node: bool = False) -> None:
+    """Connect this process to the Ray at `address` until it exits, unless it is connected already.
+
+    In an embedded Ray that spans machines, `ip` is this machine's, and one process there starts its node.
+    """
     global _holders
     import ray
 
     def is_elsewhere() -> bool:
-        return _is_connected() and ray.get_runtime_context().get_session_name() != address.session
+        return is_connected() and ray_private.session_name() != address.session
 
     with _lock:
         if is_elsewhere() and not _answers(ray.get_runtime_context().gcs_address, timeout):
             _teardown.close()  # A pool's process outlives one strategy, and serves the next.
         if is_elsewhere():
             raise DistinputError(f"This process is connected to another Ray than the one at {address.gcs}.")
-        if not _is_connected():
+        if not is_connected():
             with _new_connection() as undo:
-                _use_token(undo, address.token)
-                _connect(undo, address.gcs, timeout, namespace=address.namespace)
+                if ip and starts_node:
+                    _start_embedded(undo, timeout, ip, address)
+                else:
+                    _use_token(undo, address.token)
+                    _connect(undo, address.gcs, timeout, ip, namespace=address.namespace)
             _holders += 1
 
 
 def has_ended(address: Address, timeout: float) -> bool:
-    """Whether it was a Ray of this machine alone, and is gone. A cluster's head may come back."""
-    return address.gcs.startswith(f"{LOOPBACK}:") and not _answers(address.gcs, timeout)
+    """Whether it was embedded or of this machine alone, and is gone. A cluster's head may come back."""
+    return (address.is_embedded or address.is_confined) and not _answers(address.gcs, timeout)
 
 
-def _is_connected() -> bool:
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_connected() -> bool:
     return "ray" in sys.modules and importlib.import_module("ray").is_initialized()
 
 
@@ -122,20 +145,31 @@ def _new_connection() -> Iterator[ExitStack]:
         _teardown.push(undo.pop_all())
 
 
-def _start_embedded(undo: ExitStack, timeout: float) -> None:
+def _start_embedded(undo: ExitStack, timeout: float, ip: str, head: Address | None = None) -> None:
+    """Start a node, of `head` or else of a new Ray, and connect to it."""
+    ray_private.check_version()
     root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     fits = len(os.fsencode(os.path.abspath(root))) <= _MAX_TEMP_ROOT_LENGTH and os.path.isdir(root)
     folder = Path(tempfile.mkdtemp(prefix="distinput-", dir=root if fits else "/tmp")).absolute()
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
 
-    token = secrets.token_hex(32)
+    token = head.token if head else secrets.token_hex(32)
     environment = {**os.environ, **_NODE_ENVIRONMENT, **_token_environment(token)}
     for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
         environment.pop(name, None)
-    program = f"import sys; sys.path[:] = sys.argv[3:]; import {keep.__module__} as k; k.keep(*sys.argv[1:3])"
+    program = f"import sys; sys.path[:] = sys.argv[5:]; import {keep.__module__} as k; k.keep(*sys.argv[1:5])"
     log = undo.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
     keeper = subprocess.Popen(
-        [sys.executable, "-c", program, folder, str(os.getpid()), *_import_path()],
+        [
+            sys.executable,
+            "-c",
+            program,
+            str(os.getpid()),
+            folder,
+            ip,
+            head.gcs if head else "",
+            *_import_path(),
+        ],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=log,
@@ -154,7 +188,7 @@ def _start_embedded(undo: ExitStack, timeout: float) -> None:
     if not gcs:
         log.seek(0)
         raise DistinputError(f"The embedded Ray did not start:\n{log.read()}")
-    _connect(undo, gcs, timeout)
+    _connect(undo, gcs, timeout, ip, namespace=head and head.namespace)
     undo.callback(_await_prints, folder)
 
 
@@ -166,40 +200,23 @@ def _stop(keeper: subprocess.Popen[bytes]) -> None:
     keeper.wait()
 
 
-def _connect(undo: ExitStack, gcs: str, timeout: float, **options: Any) -> None:
-    """Call `ray.init`, without its messages and with this process's signal handler left as it was."""
-    import ray
-    from ray._common.network_utils import is_localhost, parse_address
-    from ray._private import ray_constants
-    from ray._private.worker import global_worker
+def _connect(undo: ExitStack, gcs: str, timeout: float, ip: str | None = None, **options: Any) -> None:
+    if "://" not in gcs and ":" in gcs:
+        if not _answers(gcs, timeout):  # Ray itself would retry for many minutes.
+            raise DistinputError(f"No Ray answers at {gcs}; it may have shut down.")
+        # The address alone does not tell: KubeRay gives a loopback one on the head of many nodes.
+        if not ip and is_loopback(_host(gcs)) and ray_private.node_ips(gcs) == {LOOPBACK}:
+            ip = LOOPBACK
+    ray_private.connect(undo, gcs, ip, _import_path(), **options)
 
-    endpoint = None if "://" in gcs else parse_address(gcs)
-    if endpoint and not _answers(gcs, timeout):  # Ray itself would retry for many minutes.
-        raise DistinputError(f"No Ray answers at {gcs}; it may have shut down.")
 
-    with ExitStack() as restore:
-        if endpoint and is_localhost(endpoint[0]):
-            # The cluster is this machine: look for no outward address, and share code by path, not by upload.
-            local = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-            _override(restore, vars(ray_constants), local)
-            # Workers put each entry at the front of their path in turn.
-            options["job_config"] = ray.job_config.JobConfig(_py_driver_sys_path=_import_path()[::-1])
-        _override(restore, vars(ray._private.utils), {"set_sigterm_handler": lambda handler: None})
-        _override(restore, vars(ray_constants), {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True})
-        _override(restore, os.environ, {"PYTHONBREAKPOINT": None})
-        logger = logging.getLogger("ray")
-        restore.callback(logger.setLevel, logger.level)
-        undo.callback(lambda: global_worker.node is node and ray.shutdown())
-        try:
-            ray.init(gcs, logging_level=logging.ERROR, **options)
-        finally:
-            node = global_worker.node  # The user may later put a connection of their own in its place.
+def _host(gcs: str) -> str:
+    return gcs.rpartition(":")[0].strip("[]")
 
 
 def _answers(gcs: str, timeout: float) -> bool:
-    host, _, port = gcs.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout).close()
+        socket.create_connection((_host(gcs), int(gcs.rpartition(":")[2])), timeout).close()
     except OSError:
         return False
     return True
@@ -211,29 +228,13 @@ def _token_environment(token: str | None) -> dict[str, str]:
 
 def _use_token(undo: ExitStack, token: str | None) -> None:
     undo.callback(_reload_settings)
-    _override(undo, os.environ, _token_environment(token))
+    ray_private.override(undo, os.environ, _token_environment(token))
     _reload_settings()
 
 
 def _reload_settings() -> None:
-    """Ray reads its settings and its token from the environment once, and then remembers them."""
-    if not _is_connected():
-        ray_core().Config.initialize("")
-        ray_core().AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:
-    """Change `settings` until `undo` closes. `None` stands for an absent entry."""
-
-    def assign(name: str, value: Any) -> None:
-        if value is None:
-            settings.pop(name, None)
-        else:
-            settings[name] = value
-
-    for name, value in values.items():
-        undo.callback(assign, name, settings.get(name))
-        assign(name, value)
+    if not is_connected():
+        ray_private.reload_settings()
 
 
 def _import_path() -> list[str]:

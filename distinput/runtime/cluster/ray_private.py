@@ -1,0 +1,201 @@
+"""Every use of Ray's private API, so that a new Ray has one file to be checked against.
+
+Ray is imported late, so that the driver and the keeper load it side by side.
+"""
+
+import importlib
+import importlib.metadata
+import logging
+import os
+import re
+import secrets
+import shlex
+import sys
+import time
+from collections.abc import Callable, MutableMapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from distinput.errors import DistinputError
+
+EMBEDDED_SESSION = "session_di_"  # how the name of a Ray that distinput started begins
+_OLDEST_EMBEDDED = (2, 52)  # the first with token authentication
+_MAX_PRESTARTED_WORKERS = 8
+_UNBLOCK_AND_EXEC = (
+    "import os, signal, sys; signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]); "
+    "os.execvp(sys.argv[1], sys.argv[1:])"
+)
+
+
+def check_version() -> None:
+    """For an embedded Ray only: a cluster's users cannot choose its version."""
+    version = importlib.metadata.version("ray")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_EMBEDDED:
+        raise DistinputError(
+            f"Ray {version} has no token authentication, so distinput will not start one. Install Ray "
+            f"{'.'.join(map(str, _OLDEST_EMBEDDED))} or later, or use your own: call ray.init() first, "
+            "or set RAY_ADDRESS."
+        )
+
+
+def start_node(folder: str, ip: str, head: str) -> str:
+    """Start only the parts of a Ray node that actors need. Returns the address of its head.
+
+    With no `head` to join, it is the head.
+    """
+    from ray._private import services
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+    from ray._private.resource_isolation_config import ResourceIsolationConfig
+
+    core = _core()
+
+    class LeanNode(Node):
+        def start_api_server(self, **_: Any) -> None:
+            """Even with no dashboard, Ray would start a process that probes cloud metadata addresses."""
+
+        def start_ray_processes(self) -> None:
+            if hasattr(core, "persist_port"):
+                # The raylet waits to learn the ports of the dashboard's agent; -1 says that there are none.
+                for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                    core.persist_port(
+                        self._session_dir, self._node_id, getattr(core, f"{port}_PORT_NAME"), -1
+                    )
+            super().start_ray_processes()
+            # Ray's own wait looks only once a second.
+            while self._node_id not in [node.hex() for node in self.get_gcs_client().get_all_node_info()]:
+                if self.dead_processes():
+                    errors = (log.read_text() for log in Path(self.get_logs_dir_path()).glob("*.err"))
+                    raise RuntimeError("".join(errors))
+                time.sleep(0.02)
+
+    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]  # Slow, and of no use here.
+    raylet_flags = {
+        # The raylet insists on one, and ends with it. This idles; a shell may drop the mask.
+        "--dashboard_agent_command": """sh -c 'trap "" TERM; cat'""",
+        # At four times this many workers, Ray prints a warning; actors that ask for no CPU soon get there.
+        "--maximum_startup_concurrency": 256,
+        "--num_prestart_python_workers": min(os.cpu_count() or 1, _MAX_PRESTARTED_WORKERS),
+    }
+    start_process: Callable[..., Any] = services.start_ray_process
+
+    def start_with_flags(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        for flag, value in raylet_flags.items():
+            command = [f"{flag}={value}" if word.startswith(f"{flag}=") else word for word in command]
+        # User code must be able to `terminate()` its children, so actors do not keep the mask.
+        flag = "--python_worker_command="
+        unblock = shlex.join([sys.executable, "-PS", "-c", _UNBLOCK_AND_EXEC])
+        command = [word.replace(flag, f"{flag}{unblock} ", 1) for word in command]
+        return start_process(command, *args, **kwargs)
+
+    vars(services)["start_ray_process"] = start_with_flags
+    config: dict[str, Any] = {
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,
+        "timeout_ms_task_wait_for_death_info": 100,  # Calls to a dead actor are retried anyway.
+        # Or a process that joined is ended a minute after this Ray, whatever it is doing by then.
+        "gcs_rpc_server_reconnect_timeout_s": 365 * 24 * 3600,
+    }
+    as_head = {"session_name": EMBEDDED_SESSION + secrets.token_hex(4), "_system_config": config}
+    role: dict[str, Any] = {"gcs_address": head} if head else as_head
+    parameters = RayParams(
+        node_ip_address=ip,
+        temp_dir=folder,
+        no_monitor=True,
+        resources={"TPU": 0},  # Ray describes a TPU by asking a cloud metadata address.
+        resource_isolation_config=ResourceIsolationConfig(),
+        **role,
+    )
+    return LeanNode(parameters, head=not head, shutdown_at_exit=False).gcs_address
+
+
+def connect(undo: ExitStack, gcs: str, ip: str | None, import_path: list[str], **options: Any) -> None:
+    """Call `ray.init`, without its messages and with this process's signal handler left as it was.
+
+    Given the `ip` of this machine's node, it looks for no outward address, and shares code by
+    `import_path` and not by upload.
+    """
+    import ray
+    from ray._private import ray_constants
+    from ray._private.worker import global_worker
+
+    with ExitStack() as restore:
+        if ip:
+            local = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+            override(restore, vars(ray_constants), local)
+            # Workers put each entry at the front of their path in turn.
+            options["job_config"] = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
+            options["_node_ip_address"] = ip
+        override(restore, vars(ray._private.utils), {"set_sigterm_handler": lambda handler: None})
+        override(restore, vars(ray_constants), {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True})
+        override(restore, os.environ, {"PYTHONBREAKPOINT": None})
+        logger = logging.getLogger("ray")
+        restore.callback(logger.setLevel, logger.level)
+        undo.callback(lambda: global_worker.node is node and ray.shutdown())
+        try:
+            ray.init(gcs, logging_level=logging.ERROR, **options)
+        finally:
+            node = global_worker.node  # The user may later put a connection of their own in its place.
+
+
+def node_ips(gcs: str) -> set[str]:
+    """Of a Ray that this process has not joined yet."""
+    return {node.node_manager_address for node in _core().GcsClient(address=gcs).get_all_node_info().values()}
+
+
+def session_name() -> str:
+    return _node().session_name
+
+
+def session_folder() -> str:
+    """Where this machine's node keeps its files."""
+    return _node().get_session_dir_path()
+
+
+def token() -> str | None:
+    loader = _token_loader()
+    return (loader and loader.get_raw_token()) or None
+
+
+def reload_settings() -> None:
+    """Ray reads its settings and its token from the environment once, and then remembers them."""
+    if loader := _token_loader():
+        _core().Config.initialize("")
+        loader.reset_cache()
+
+
+def add_collective_group(name: str, group: Any) -> None:
+    """Make `group` the one that `ray.util.collective` finds by `name`, on a Ray with no backend registry."""
+    manager = importlib.import_module("ray.util.collective.collective")._group_mgr
+    manager._name_group_map[name] = group
+    getattr(manager, "_group_name_map", {})[group] = name
+
+
+def override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:
+    """Change `settings` until `undo` closes. `None` stands for an absent entry."""
+
+    def assign(name: str, value: Any) -> None:
+        if value is None:
+            settings.pop(name, None)
+        else:
+            settings[name] = value
+
+    for name, value in values.items():
+        undo.callback(assign, name, settings.get(name))
+        assign(name, value)
+
+
+def _core() -> Any:
+    """Ray's compiled module, whose type stubs leave out what is needed here."""
+    return importlib.import_module("ray._raylet")
+
+
+def _node() -> Any:
+    return importlib.import_module("ray._private.worker").global_worker.node
+
+
+def _token_loader() -> Any:
+    """`None` on a Ray from before token authentication."""
+    kind = getattr(_core(), "AuthenticationTokenLoader", None)
+    return kind and kind.instance()
