@@ -22,7 +22,8 @@ def to_jax(batches: Iterable[Any], device: Any = None, *, prefetch: int = 2) -> 
     """Copy nests or steps to `device` as JAX arrays, `prefetch` batches ahead of the loop.
 
     `device` is a `jax.Device`, a sharding, a platform such as "gpu", or `None` for JAX's default device.
+    With a sharding, each step is a `(value, mask, count)` with one global array for each leaf.
     """
-    from distinput.frameworks.jax_transfer import JaxTransfer
+    from distinput.frameworks.jax_transfer import transfer_to
 
-    return DeviceBatches(batches, JaxTransfer(device), prefetch)
+    return DeviceBatches(batches, transfer_to(device, batches), prefetch)

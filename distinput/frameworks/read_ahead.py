@@ -8,7 +8,7 @@ from types import GeneratorType
 from typing import Any, NamedTuple
 
 from distinput.frameworks.convert import Transfer
-from distinput.threads import receive
+from distinput.threads import receive, run_beside_caller
 
 # How long a consumer that leaves waits for a read in progress. The thread ends with that read anyway.
 GRACE_SECONDS = 1.0
@@ -124,6 +124,7 @@ class ReadAhead:
 
     def _serve(self) -> None:
         requests, reads = self._requests, self._reads
+        run_beside_caller()
         while self._running:
             requests.get()
             if self._running:

@@ -10,10 +10,11 @@ import numpy as np
 
 from distinput import nest
 from distinput.nest import Nest
-from distinput.pipeline.core import columns
-from distinput.pipeline.core.blocks import Block, Concrete, Rows, Table, join, join_origins
+from distinput.pipeline.core.blocks import Block, Concrete, Rows, Table, advanced, begun, join, join_origins
 from distinput.pipeline.core.collate import Cut, Listed, Stack
 from distinput.pipeline.core.columns import Gather, Selection
+from distinput.pipeline.core.limit import Limit
+from distinput.pipeline.core.memory import size_of
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.origins import Origins, Resolved, gravest, nowhere
 from distinput.ragged import offsets_of, spans
@@ -55,13 +56,25 @@ class Batched(Block):
         return self.cut(elements, np.zeros_like(elements), self.sizes()[elements])
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
-        starts, lengths = self._bounds[elements] + starts, stops - starts
+        firsts, lengths = self._bounds[elements] + starts, stops - starts
         bounds = offsets_of(lengths)
-        if len(starts) and (starts - starts[0] == bounds[:-1]).all():
-            rows = self.rows.take(slice(int(starts[0]), int(starts[0] + bounds[-1])))
+        if len(firsts) and (firsts - firsts[0] == bounds[:-1]).all():
+            rows = self.rows.take(slice(int(firsts[0]), int(firsts[0] + bounds[-1])))
         else:
-            rows = self.rows.take(spans(starts, lengths))
-        return Batched(rows, bounds, self._batcher, self.origins.take(elements))
+            rows = self.rows.take(spans(firsts, lengths))
+        return Batched(rows, bounds, self._batcher, self.origins.take(elements).shifted(starts))
+
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        """Stacks nothing, so that the batches that are then picked are still gathered at one stroke."""
+        if not len(self.rows):
+            return self, len(self)
+        least = max(1, int(self._bounds[min(limit.least, len(self))]))
+        done, rest = advanced(self.rows, limit._replace(least=least))
+        count = int(self._bounds.searchsorted(len(done), "right")) - 1
+        return Batched(begun(done, rest), self._bounds, self._batcher, self.origins), count
+
+    def nbytes(self) -> int:
+        return self.rows.nbytes()
 
     def failures(self) -> list[int]:
         failed = self.rows.failures()
@@ -151,7 +164,7 @@ class Stacked(Concrete):
         return Table(data, range(len(self)), self.origins)
 
     def nbytes(self) -> int:
-        return sum(columns.size_of(cut.rows) for cut in nest.leaves(self.cuts))
+        return sum(size_of(cut.rows) for cut in nest.leaves(self.cuts))
 
     @cached_property
     def _elements(self) -> list[Any]:

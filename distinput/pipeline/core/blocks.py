@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
@@ -18,8 +19,10 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, grouped, inverse, select
+from distinput.pipeline.core.limit import Limit
+from distinput.pipeline.core.memory import size_of_all, size_of_rows
 from distinput.pipeline.core.origins import Failure, Origins, gravest
-from distinput.ragged import Ragged, offsets_of
+from distinput.ragged import Ragged, offsets_of, spans
 from distinput.values import rows_in
 
 NO_AXIS = -1  # in `sizes`: the element has no batch axis
@@ -39,6 +42,18 @@ class Block(ABC):
     @abstractmethod
     def force(self) -> "Concrete":
         """Compute the elements. One that cannot be computed becomes a `Failure`."""
+
+    def advance(self, limit: Limit) -> tuple["Block", int]:
+        """The same elements, and a count of first ones, at least 1, for which the costly work is done.
+
+        That stops once `limit` is spent. What was computed beyond the count is kept, and the rest is
+        still lazy. Batches must be cut before this, since a function that follows them is run on them.
+        """
+        return self.force().advance(limit)
+
+    def nbytes(self) -> int:
+        """An estimate, for the elements that have been computed."""
+        return 0
 
     def failures(self) -> list[int]:
         """The positions of the elements that are already known to have failed, in order."""
@@ -68,6 +83,9 @@ class Concrete(Block):
     def force(self) -> Self:
         return self
 
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        return self, fitting(self, limit)
+
     @abstractmethod
     def elements(self) -> list[Any]:
         """The elements as a pipeline's end delivers them: numbers, lists and tensors are NumPy's."""
@@ -77,8 +95,7 @@ class Concrete(Block):
         return self.elements()
 
     @abstractmethod
-    def nbytes(self) -> int:
-        """An estimate."""
+    def nbytes(self) -> int: ...
 
     @abstractmethod
     def sizes(self) -> np.ndarray: ...
@@ -134,7 +151,11 @@ class Rows(Concrete):
         return columns.as_elements(self.values())
 
     def nbytes(self) -> int:
-        return columns.sampled_size(self.items)
+        return self._nbytes
+
+    @cached_property
+    def _nbytes(self) -> int:
+        return size_of_all(self.items)
 
     def sizes(self) -> np.ndarray:
         sizes = [NO_AXIS if size is None else size for size in map(rows_in, self.elements())]
@@ -146,7 +167,7 @@ class Rows(Concrete):
             items[i] if type(items[i]) is Failure else slice_rows(items[i], start, stop)
             for i, start, stop in zip(elements.tolist(), starts.tolist(), stops.tolist(), strict=True)
         ]
-        return Rows(pieces, self.origins.take(elements), self.failed)
+        return Rows(pieces, self.origins.take(elements).shifted(starts), self.failed)
 
     def rows(self) -> "Rows":
         return self
@@ -191,7 +212,19 @@ class Table(Concrete):
         return list(nest.unzip(iter, self.gathered()))
 
     def nbytes(self) -> int:
-        return columns.size_of(self.data) * len(self) // max(1, len(nest.leaves(self.data)[0]))
+        return sum([size_of_rows(column, self.index) for column in nest.leaves(self.data)])
+
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
+        if not all(isinstance(column, Ragged) for column in nest.leaves(self.data)):
+            return super().cut(elements, starts, stops)
+        rows, lengths = select(self.index, elements), stops - starts
+        offsets = offsets_of(lengths)
+
+        def pieces(column: Ragged) -> Ragged:
+            return Ragged(column.values.take(spans(column.offsets[rows] + starts, lengths), axis=0), offsets)
+
+        origins = self.origins.take(elements).shifted(starts)
+        return Table(nest.map_leaves(pieces, self.data), range(len(rows)), origins)
 
     def sizes(self) -> np.ndarray:
         lengths = [
@@ -254,6 +287,27 @@ class Joined(Block):
         in_order = (order[:-1] < order[1:]).all()  # Then there is no need to gather the rows again.
         return whole if in_order else whole.take(inverse(order)).force()
 
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        order, pieces = self._pieces
+        pieces, bounds = list(pieces), offsets_of([len(piece) for piece in pieces])
+        count, deadline, room = len(self), perf_counter() + limit.seconds, limit.nbytes
+        for number in order[bounds[:-1]].argsort().tolist():  # by their first elements
+            positions = order[bounds[number] : bounds[number + 1]]
+            least = int(positions.searchsorted(limit.least))
+            left = Limit(deadline - perf_counter(), room, max(1, least))
+            if not least and (positions[0] >= count or left.seconds <= 0 or room <= 0):
+                count = min(count, int(positions[0]))
+                break
+            pieces[number], done = pieces[number].advance(left)
+            room -= pieces[number].nbytes()
+            count = min(count, int(positions[done])) if done < len(positions) else count
+        joined = Joined(pieces, inverse(order), bounds, self.origins)
+        joined._pieces = order, pieces
+        return joined, count
+
+    def nbytes(self) -> int:
+        return sum(piece.nbytes() for piece in self._pieces[1])
+
     def failures(self) -> list[int]:
         order, pieces = self._pieces
         starts = offsets_of([len(piece) for piece in pieces])
@@ -280,8 +334,8 @@ class Joined(Block):
         owners = self._bounds.searchsorted(index, "right") - 1
         order, counts = grouped(owners, len(self._parts))
         elements, edges = (index - self._bounds[owners])[order], offsets_of(counts)
-        spans = [(part, slice(edges[part], edges[part + 1])) for part in counts.nonzero()[0].tolist()]
-        return order, [(self._parts[part], elements[span], order[span]) for part, span in spans]
+        ranges = [(part, slice(edges[part], edges[part + 1])) for part in counts.nonzero()[0].tolist()]
+        return order, [(self._parts[part], elements[span], order[span]) for part, span in ranges]
 
 
 class Zipped(Block):
@@ -308,6 +362,14 @@ class Zipped(Block):
             items[position] = gravest(leaf for leaf in nest.leaves(items[position]) if type(leaf) is Failure)
         return Rows(items, self.origins, bool(failed), raw=True)
 
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        parts, counts = zip(*(part.advance(limit) for part in nest.leaves(self._parts)), strict=True)
+        advanced = iter(parts)
+        return Zipped(nest.map_leaves(lambda _: next(advanced), self._parts), self.origins), min(counts)
+
+    def nbytes(self) -> int:
+        return sum(part.nbytes() for part in nest.leaves(self._parts))
+
     def failures(self) -> list[int]:
         return sorted({i for part in nest.leaves(self._parts) for i in part.failures()})
 
@@ -320,6 +382,62 @@ class Zipped(Block):
             return Zipped(nest.map_across(join, [block._parts for block in blocks]), join_origins(blocks))
         except ValueError:
             return None
+
+
+class Begun(Joined):
+    """Elements whose costly work is done, and after them lazy ones."""
+
+    def __init__(self, done: Block, rest: Block):
+        bounds = offsets_of([len(done), len(rest)])
+        super().__init__([done, rest], range(bounds[-1]), bounds, join_origins([done, rest]))
+
+    def take(self, selection: Selection) -> Block:
+        """Keeps hold of neither part if it takes nothing from it, so that elements are freed as they go."""
+        (done, rest), index = self._parts, select(self._index, selection)
+        if isinstance(index, range) and index.step == 1:
+            start, stop, edge = index.start, index.stop, len(done)
+            ours: Any = (
+                slice(min(start, edge), min(stop, edge)),
+                slice(max(0, start - edge), max(0, stop - edge)),
+            )
+        else:
+            index = as_array(index)
+            count = int((index < len(done)).sum())
+            if (index[:count] >= len(done)).any():
+                return super().take(selection)
+            ours = index[:count], index[count:] - len(done)
+        if not len(index) or index[-1] < len(done):
+            return done.take(ours[0])
+        return rest.take(ours[1]) if index[0] >= len(done) else Begun(done.take(ours[0]), rest.take(ours[1]))
+
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        return self, fitting(self._parts[0], limit)
+
+
+def begun(done: Block, rest: Block | None) -> Block:
+    return Begun(done, rest) if rest else done
+
+
+def fitting(block: Block, limit: Limit) -> int:
+    """How many of the first elements of a computed block fit the limit's bytes."""
+    count = len(block)
+    while count > limit.least and block.nbytes() > limit.nbytes:
+        count = max(limit.least, count // 2)
+        block = block.take(slice(count))
+    return count
+
+
+def advanced(block: Block, limit: Limit) -> tuple[Block, Block | None]:
+    """The first elements, advanced, and the others. Unlike `advance`, it keeps to `limit.least`."""
+    heads, wanted = list[Block](), limit.least
+    while True:
+        block, count = block.advance(limit._replace(least=wanted))
+        if count == len(block):
+            return join([*heads, block]), None
+        heads.append(block.take(slice(count)))
+        block, wanted = block.take(slice(count, None)), wanted - count
+        if wanted <= 0:
+            return join(heads), block
 
 
 def join(blocks: Sequence[Block]) -> Block:

@@ -224,28 +224,6 @@ class Gather:
         return gather(self.column, self.index, out)
 
 
-def size_of(value: Any) -> int:
-    """About how many bytes a nest, leaf or column holds."""
-    if isinstance(value, np.ndarray):
-        return sampled_size(value.reshape(-1)) if value.dtype.kind == "O" else value.nbytes
-    if isinstance(value, Gather):
-        return size_of(value.column) * len(value.index) // (len(value.column) or 1)
-    if isinstance(value, nest.BRANCHES):
-        return sum(map(size_of, nest.leaves(value)))
-    if isinstance(value, str | bytes):
-        return len(value) + 48
-    if isinstance(value, Ragged):
-        return size_of(value.values)
-    if isinstance(value, list):
-        return len(value) * (size_of(value[0]) if value else 0)
-    return getattr(value, "nbytes", 32)
-
-
-def sampled_size(values: Sequence[Any] | np.ndarray) -> int:
-    sample = values[:: len(values) // 4 + 1]
-    return sum(map(size_of, sample)) * len(values) // max(1, len(sample))
-
-
 def _from_list(values: list[Any]) -> np.ndarray:
     if not values:
         return np.empty(0, np.int64)  # Most often a line with no tokens.

@@ -8,7 +8,8 @@ from typing import Any
 
 from distinput import nest
 from distinput.nest import Nest
-from distinput.pipeline.core.blocks import Block, Concrete, join
+from distinput.pipeline.core.blocks import Block, Concrete, advanced, join
+from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node
 from distinput.pipeline.core.origins import Failure
@@ -32,6 +33,11 @@ class Pace:
         self._most = most
         self._by_time = 1
         self._by_size = most
+
+    @property
+    def limit(self) -> Limit:
+        """Stops a block whose elements turn out slower or larger than those that `count` is based on."""
+        return Limit(5 * self._seconds, 2 * self._nbytes)
 
     def count(self, multiple: int = 1) -> int:
         """With threads, a `multiple` of their number."""
@@ -150,10 +156,17 @@ def forced(
     while cursor.fill(1):
         threads = 1 if context.probing else node.at_once(context.meter)
         count = cursor.groups(threads, pace.count(threads))
-        mark, start = cursor.mark(), perf_counter()
-        block = cursor.take(count).force()
-        pace.update(count, perf_counter() - start, block.nbytes())
-        yield mark, block
+        mark, pending = cursor.mark(), [cursor.take(count)]  # the next last
+        while pending:
+            start = perf_counter()
+            head, rest = advanced(pending.pop(), pace.limit)
+            block = head.force()
+            pace.update(len(block), perf_counter() - start, block.nbytes())
+            pending += [] if rest is None else [rest]
+            if pending and len(pending[-1]) > (count := pace.count(threads)):
+                pending[-1:] = pending[-1].take(slice(count, None)), pending[-1].take(slice(count))
+            yield mark, block
+            mark = moved(mark, len(block))
 
 
 def moved(mark: Mark, count: int) -> Mark:

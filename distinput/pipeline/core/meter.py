@@ -1,8 +1,25 @@
-"""Where a running pipeline spends its time, and where it is now."""
+"""What the stages of a running pipeline share: its timings, its threads, and whether it is cancelled."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from time import perf_counter
+
+from distinput.threads import run_beside_caller
+
+
+class Cancelled(BaseException):
+    """Ends a run. It is no `Exception`, so that it is not taken for the failure of an element."""
+
+
+@dataclass(slots=True)
+class Habit:
+    """What is known of how a user function uses the global generators."""
+
+    calls: int = 0  # that were seeded and checked
+    draws: bool = False
+    slow: bool = False
 
 
 class Meter:
@@ -14,6 +31,9 @@ class Meter:
         self.file: str | None = None
         self.parallel_calls = 1  # the most threads of any map so far, those inside a flat_map included
         self.on_open: Callable[[str], None] | None = None
+        self.habits: defaultdict[Hashable, Habit] = defaultdict(Habit)
+        self._pools: dict[Hashable, ThreadPoolExecutor] = {}
+        self._cancelled = False
         self._stages: list[str] = []
         self._since = 0.0
 
@@ -34,6 +54,25 @@ class Meter:
         meter.seconds, meter.skipped = self.seconds.copy(), self.skipped
         return meter
 
+    def pool(self, name: Hashable, threads: int) -> ThreadPoolExecutor:
+        """A function's threads. They last until `close`, since it may keep a client in each."""
+        if (pool := self._pools.get(name)) is None:
+            pool = self._pools[name] = ThreadPoolExecutor(threads, "distinput-map", run_beside_caller)
+        return pool
+
+    def close(self) -> None:
+        """End the threads, once they are idle. A later epoch starts others."""
+        self._pools = {}  # A pool's threads end when it is dropped.
+
+    def cancel(self) -> None:
+        """From any thread: make the run raise `Cancelled` before its next element."""
+        self._cancelled = True
+        self.close()
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Cancelled
+
     def opening(self, file: str) -> None:
         self.file = file
         if self.on_open:
@@ -41,6 +80,7 @@ class Meter:
 
     def stage(self, name: str) -> "Meter":
         """Use as `with meter.stage(name):`, and never yield inside it."""
+        self.check()
         self._charge()
         self._stages.append(name)
         return self

@@ -46,6 +46,10 @@ class Origins:
         """The same records with new keys, for the numbered parts of one element or copies of it."""
         return Origins(lambda: self.resolved._replace(keys=scramble(self.resolved.keys, parts)))
 
+    def shifted(self, starts: np.ndarray) -> "Origins":
+        """For pieces of batches that begin at these rows. Row `i` of any has its key plus `i`."""
+        return Origins(lambda: self.resolved._replace(keys=self.resolved.keys + starts.astype(np.uint64)))
+
     @staticmethod
     def join(origins: Sequence["Origins"]) -> "Origins":
         return Origins(

@@ -6,7 +6,6 @@ that seeds only the generator it uses is reproducible, and one that seeds none i
 
 import pickle
 import random
-import sys
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from distinput.pipeline.core.generators import torch_generator
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 
@@ -42,11 +42,15 @@ def global_seed(plan: Node) -> int:
     nodes = list(plan.walk())
     if given := [node.value for node in nodes if isinstance(node, Seeded)]:
         return forked(0, given[-1])
-    if not (callers := [node for node in nodes if node.calls_user or hasattr(node, "fn")]):
+    if not (callers := list(filter(runs_user_code, nodes))):
         return 0
     if callers[-1] not in _chosen:
         _chosen[callers[-1]] = _from_generators()
     return _chosen[callers[-1]]
+
+
+def runs_user_code(node: Node) -> bool:
+    return node.calls_user or hasattr(node, "fn")  # A generator has one, but is not called for each element.
 
 
 def forked(seed: int, *keys: int) -> int:
@@ -66,8 +70,7 @@ def _packed(keys: Iterable[int]) -> int:
 def _from_generators() -> int:
     """Draws nothing. Pipelines that find a generator in the same state are told apart by a count."""
     numpy_state = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False)))
-    torch = sys.modules.get("torch")
-    torch_state = torch.initial_seed() if torch else numpy_state
+    torch_state = generator.initial_seed() if (generator := torch_generator()) else numpy_state
     for number, state in enumerate([hash(random.getstate()[1]), numpy_state, torch_state]):
         last, count = _latest[number]
         _latest[number] = state, count + 1 if state == last else 0

@@ -15,6 +15,7 @@ from distinput.pipeline.core.blocks import Table, Zipped
 from distinput.pipeline.core.cursor import Cursor
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, describe_spec
+from distinput.pipeline.core.seeds import forked
 from distinput.pipeline.ops.order import Positional
 from distinput.spec import ArraySpec
 
@@ -27,8 +28,12 @@ class Zip(Positional):
 
     def run(self, context: Context, state: State) -> Blocks:
         marks = state or [None] * len(self.inputs)
+        # Two views of one source have the same keys, and must still be augmented differently.
         cursors = [
-            Cursor(node, self.upstream(context), mark) for node, mark in zip(self.inputs, marks, strict=True)
+            Cursor(
+                node, self.upstream(context)._replace(global_seed=forked(context.global_seed, number)), mark
+            )
+            for number, (node, mark) in enumerate(zip(self.inputs, marks, strict=True))
         ]
         while all(cursor.ready() for cursor in cursors):
             before, count = [cursor.mark() for cursor in cursors], min(cursor.ready() for cursor in cursors)

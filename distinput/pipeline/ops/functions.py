@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,11 +11,13 @@ from numpy.random.bit_generator import ISeedSequence
 
 from distinput import nest
 from distinput.nest import Nest
-from distinput.pipeline.core.blocks import Block, Concrete, Rows, join
-from distinput.pipeline.core.calls import call_each, call_vectorized, rowwise
+from distinput.pipeline.core.blocks import Block, Concrete, Rows, advanced, begun, fitting, join
+from distinput.pipeline.core.caller import Caller
+from distinput.pipeline.core.calls import call_each, call_on_batches, call_vectorized
 from distinput.pipeline.core.columns import Selection
 from distinput.pipeline.core.cursor import learn_spec
 from distinput.pipeline.core.hashing import mix
+from distinput.pipeline.core.limit import NO_LIMIT, Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, Seed, State, function_name, stage_name
 from distinput.pipeline.core.origins import Failure, nowhere
@@ -52,14 +54,16 @@ class Map(Function):
 
     def run(self, context: Context, state: State) -> Blocks:
         context.meter.parallel_calls = max(context.meter.parallel_calls, self.threads)
-        return ((start, Mapped(block, self, context)) for start, block in self.input.run(context, state))
+        caller = Caller(self, context)
+        return ((start, Mapped(block, self, caller)) for start, block in self.input.run(context, state))
 
-    def apply(self, block: Concrete, context: Context) -> Concrete:
+    def apply(self, block: Concrete, caller: Caller, limit: Limit) -> Concrete:
+        """The results for as many of the first elements as `limit` allows."""
         if not self.vectorized or self.collated:
-            return call_each(self.fn, block, self.stage, self.threads)
+            return call_each(self.fn, block, self.stage, self.threads, caller=caller, limit=limit)
         if self.batch_axes:
-            return call_each(partial(rowwise, self.fn), block, self.stage, self.threads, unpack=False)
-        return call_vectorized(self.fn, block, self.stage)
+            return call_on_batches(self.fn, block, self.stage, self.threads, caller=caller, limit=limit)
+        return call_vectorized(self.fn, block, self.stage, caller=caller)
 
     def at_once(self, meter: Meter) -> int:
         return max(self.threads, self.input.at_once(meter))
@@ -83,7 +87,7 @@ class Map(Function):
         if spec is None and not self.collated and self.input.spec is not None:
             # With no element to learn from, zeros still give the structure of an empty batch.
             zeros = Rows([zeros_of(self.input.spec, 1)], nowhere(1))
-            [result] = self.apply(zeros, Context(Meter())).elements()
+            [result] = self.apply(zeros, Caller(self, Context(Meter())), NO_LIMIT).elements()
             spec = None if type(result) is Failure else nest.map_leaves(spec_of, result)
         if spec is not None and self.batch_axes:
             # The first batch cannot tell whether the last is as long.
@@ -110,14 +114,15 @@ class RandomMap(Map):
 
     operation: ClassVar[str] = "random_map"
 
-    def apply(self, block: Concrete, context: Context) -> Concrete:
-        key = mix(self.seed.value, self.depth, context.epoch)
+    def apply(self, block: Concrete, caller: Caller, limit: Limit) -> Concrete:
+        key = mix(self.seed.value, self.depth, caller.context.epoch)
         rows = block.origins.resolved.keys
         words = np.stack([rows, np.full_like(rows, key), rows ^ np.uint64(key), rows], axis=1)
         pairs: list[Any] = list(zip(block.values(), words, strict=True))
         for position in (failed := block.failures()):  # A failure is passed on bare.
             pairs[position] = pairs[position][0]
-        return call_each(self._call, Rows(pairs, block.origins, bool(failed)), self.stage, self.threads)
+        paired = Rows(pairs, block.origins, bool(failed))
+        return call_each(self._call, paired, self.stage, self.threads, caller=caller, limit=limit)
 
     def _call(self, element: Nest, words: np.ndarray) -> Any:
         # `call` is written out, since passing on a keyword adds a tenth to a cheap function.
@@ -139,23 +144,27 @@ class _Keys(ISeedSequence):
 
 
 class Mapped(Block):
-    def __init__(self, parent: Block, node: Map, context: Context):
+    def __init__(self, parent: Block, node: Map, caller: Caller):
         self._parent = parent
         self._node = node
-        self._context = context
+        self._caller = caller
         self.origins = parent.origins
 
     def __len__(self) -> int:
         return len(self._parent)
 
     def take(self, selection: Selection) -> Block:
-        return Mapped(self._parent.take(selection), self._node, self._context)
+        return self._over(self._parent.take(selection))
 
     def force(self) -> Concrete:
-        block = self._parent.force()
-        with self._context.meter.stage(self._node.stage):
-            made = self._node.apply(block, self._context)
-        return Rows(made.values(), made.origins, failed=True) if self._node.collated else made
+        return self._apply(self._parent.force(), NO_LIMIT)
+
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        ready, rest = advanced(self._parent, limit._replace(least=max(limit.least, self._node.threads)))
+        done = self._apply(inputs := ready.force(), limit)
+        if len(done) < len(inputs):
+            rest = begun(inputs.take(slice(len(done), None)), rest)
+        return begun(done, rest and self._over(rest)), fitting(done, limit)
 
     def failures(self) -> list[int]:
         return self._parent.failures()
@@ -167,11 +176,19 @@ class Mapped(Block):
         return self._parent.sizes() if self._node.keeps_rows and self._node.batch_axes else None
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
-        return Mapped(self._parent.cut(elements, starts, stops), self._node, self._context)
+        return self._over(self._parent.cut(elements, starts, stops))
 
     @classmethod
     def merge(cls, blocks: Sequence["Mapped"]) -> Block | None:
         first = blocks[0]
-        if any(b._node is not first._node or b._context.epoch != first._context.epoch for b in blocks):
+        if not all(block._caller.draws_like(first._caller) for block in blocks):
             return None
-        return Mapped(join([block._parent for block in blocks]), first._node, first._context)
+        return first._over(join([block._parent for block in blocks]))
+
+    def _over(self, parent: Block) -> "Mapped":
+        return Mapped(parent, self._node, self._caller)
+
+    def _apply(self, block: Concrete, limit: Limit) -> Concrete:
+        with self._caller.context.meter.stage(self._node.stage):
+            made = self._node.apply(block, self._caller, limit)
+        return Rows(made.values(), made.origins, failed=True) if self._node.collated else made

@@ -1,7 +1,6 @@
 """Sources that are not streams of records in files."""
 
 import os
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,8 +14,18 @@ import numpy as np
 from distinput import nest
 from distinput.errors import DataError
 from distinput.nest import Nest
-from distinput.pipeline.core import columns
-from distinput.pipeline.core.blocks import Block, Concrete, Rows, Table, join_indices, join_origins
+from distinput.pipeline.core import columns, generators
+from distinput.pipeline.core.blocks import (
+    Block,
+    Concrete,
+    Rows,
+    Table,
+    begun,
+    fitting,
+    join_indices,
+    join_origins,
+)
+from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.calls import call_each
 from distinput.pipeline.core.columns import (
     IMMUTABLE,
@@ -28,6 +37,8 @@ from distinput.pipeline.core.columns import (
     select,
 )
 from distinput.pipeline.core.cursor import Pace, learn_spec
+from distinput.pipeline.core.hashing import mix
+from distinput.pipeline.core.limit import NO_LIMIT, Limit, Watch
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import (
     Blocks,
@@ -44,8 +55,8 @@ from distinput.spec import ArraySpec
 
 _SHORT_ROWS = 1024
 _COPIED_BYTES = 8 << 20
-_HOLD_SECONDS = 0.02  # how long a generator's elements wait for more
-_CLOCK_EVERY = 16  # Reading the clock costs more than a quick generator's element does.
+_ROWS_AT_ONCE = 64  # in a call of `__getitems__`, which cannot be stopped
+_HELD = Limit(0.02, 2 << 20)  # how long a generator's elements wait for more, and how large they get
 
 
 def place_of(context: Context, number: int = 0, *location: Any) -> Place:
@@ -56,22 +67,27 @@ def place_of(context: Context, number: int = 0, *location: Any) -> Place:
 class Indexable(Node):
     """A source with random access. It is one lazy block, so what follows is arithmetic on indices."""
 
-    @abstractmethod
-    def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete: ...
+    def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
+        """The rows at `index`. A source has this if its rows are cheap, and otherwise `load_first`."""
+        raise NotImplementedError
+
+    def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
+        """As many of the first rows at `index` as `limit` allows."""
+        return self.load(index, origins, caller.context.meter)
 
     def place(self, context: Context) -> Place:
         return place_of(context)
 
     def run(self, context: Context, state: State) -> Blocks:
         if index := range(int(self.size or 0)):
-            yield None, Indexed(self, index, SourceOrigins(self.place(context), index), context.meter)
+            yield None, Indexed(self, index, SourceOrigins(self.place(context), index), Caller(self, context))
 
 
 class Indexed(Block):
-    def __init__(self, source: Indexable, index: Index, origins: Origins, meter: Meter):
+    def __init__(self, source: Indexable, index: Index, origins: Origins, caller: Caller):
         self._source = source
         self._index = index
-        self._meter = meter
+        self._caller = Caller(source, Context(caller)) if isinstance(caller, Meter) else caller
         self.origins = origins
 
     def __len__(self) -> int:
@@ -79,18 +95,23 @@ class Indexed(Block):
 
     def take(self, selection: Selection) -> Block:
         return Indexed(
-            self._source, select(self._index, selection), self.origins.take(selection), self._meter
+            self._source, select(self._index, selection), self.origins.take(selection), self._caller
         )
 
     def force(self) -> Concrete:
-        return self._source.load(self._index, self.origins, self._meter)
+        return self._source.load_first(self._index, self.origins, self._caller, NO_LIMIT)
+
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        done = self._source.load_first(self._index, self.origins, self._caller, limit)
+        block = done if len(done) == len(self) else begun(done, self.take(slice(len(done), None)))
+        return block, fitting(done, limit)
 
     @classmethod
     def merge(cls, blocks: Sequence["Indexed"]) -> Block | None:
         first = blocks[0]
-        if all(block._source is first._source for block in blocks):
+        if all(block._caller.draws_like(first._caller) for block in blocks):
             index = join_indices([block._index for block in blocks])
-            return Indexed(first._source, index, join_origins(blocks), first._meter)
+            return Indexed(first._source, index, join_origins(blocks), first._caller)
         if any(block._source.calls_user or len(block) >= _SHORT_ROWS for block in blocks):
             return None
         # Copying a few small rows costs less than keeping track of where each one is.
@@ -199,15 +220,45 @@ class FromSequence(Indexable):
     calls_user: ClassVar[bool] = True
     exact = False
 
-    def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
-        stage, rows = f"from_sequence({type(self.sequence).__name__})", as_array(index).tolist()
-        with meter.stage(stage):
-            if hasattr(self.sequence, "__getitems__"):
-                with suppress(Exception):  # One at a time finds the row at fault.
-                    if len(items := list(self.sequence.__getitems__(rows))) == len(rows):
-                        return Rows(items, origins, raw=True, shared=True)
-            loaded = call_each(self.sequence.__getitem__, Rows(rows, origins), stage)
-            return Rows(loaded.items, origins, loaded.failed, raw=True, shared=True)
+    def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
+        numbers = Rows(as_array(index).tolist(), origins)
+        with caller.context.meter.stage(self.stage):
+            if not hasattr(self.sequence, "__getitems__"):
+                loaded = call_each(self.sequence.__getitem__, numbers, self.stage, caller=caller, limit=limit)
+            elif not caller.habit.draws and (together := self._together(numbers, caller, limit)):
+                loaded = together
+            else:
+                loaded = call_each(self._alone, numbers, self.stage, caller=caller, limit=limit)
+        return Rows(loaded.items, loaded.origins, loaded.failed, raw=True, shared=True)
+
+    def _together(self, numbers: Rows, caller: Caller, limit: Limit) -> Rows | None:
+        """Rows by `__getitems__`, unless it fails, or draws and so needs a seed for each row."""
+        items: list[Any] = []
+        watch = Watch(limit, caller.context.meter)
+        step = max(limit.least, _ROWS_AT_ONCE)
+        # A first row alone shows whether it draws, since what has drawn must be loaded again.
+        for stop in (len(numbers),) if caller.habit.calls else (1, len(numbers)):
+            with caller.seeding_once():
+                while len(items) < stop and not (items and watch.spent(items)):
+                    wanted, got = numbers.items[len(items) : min(stop, len(items) + step)], []
+                    with suppress(Exception):  # One at a time finds the row at fault.
+                        got = list(self.sequence.__getitems__(wanted))
+                    if len(got) != len(wanted):
+                        return None
+                    items += got
+            if caller.habit.draws:
+                return None
+        return Rows(items, numbers.origins.take(slice(len(items))))
+
+    def _alone(self, number: int) -> Any:
+        with suppress(Exception):
+            [item] = self.sequence.__getitems__([number])
+            return item
+        return self.sequence[number]
+
+    @cached_property
+    def stage(self) -> str:
+        return f"from_sequence({type(self.sequence).__name__})"
 
     def describe(self) -> str:
         return f"from_sequence({type(self.sequence).__name__} of {self.length})"
@@ -232,14 +283,19 @@ class FromGenerator(Node):
     def run(self, context: Context, state: State) -> Blocks:
         stage, place, pace = stage_name("from_generator", self.fn), place_of(context), Pace()
         position, values, failed = state or 0, None, False
+        # The generator has the global generators to itself, as it would in a process of its own.
+        [seeds], draws = Caller(self, context).seeds(np.array([mix(*place.key_parts)], np.uint64)), None
         while not failed:
             items: list[Any] = []
             start = perf_counter()
-            with context.meter.stage(stage):
+            with context.meter.stage(stage), generators.Loan(wait=True) as loan:
+                if loan:
+                    generators.seed(seeds) if draws is None else generators.set_state(draws)
                 try:
                     if values is None:
                         values = islice(self.fn(), position, None)
-                    _draw(values, pace.count(), items)
+                    _draw(islice(values, pace.count()), Watch(_HELD, context.meter), items)
+                    draws = generators.get_state() if loan else draws
                 except Exception as error:
                     items.append(Failure(stage, error, place, position + len(items), Loss.REST))
                     failed = True
@@ -260,11 +316,9 @@ class FromGenerator(Node):
         return learn_spec(self)
 
 
-def _draw(values: Iterator[Any], count: int, items: list[Any]) -> None:
-    """Add up to `count` values to `items`, as copies, since a generator may refill the same buffer."""
-    deadline = perf_counter() + _HOLD_SECONDS
-    for done in range(0, count, _CLOCK_EVERY):
-        for value in islice(values, min(_CLOCK_EVERY, count - done)):
-            items.append(value if type(value) in IMMUTABLE else copy_value(value))
-        if len(items) < done + _CLOCK_EVERY or perf_counter() > deadline:
+def _draw(values: Iterator[Any], watch: Watch, items: list[Any]) -> None:
+    """Add values to `items`, as copies, since a generator may refill the same buffer."""
+    for value in values:
+        items.append(value if type(value) in IMMUTABLE else copy_value(value))
+        if perf_counter() > watch.due and watch.spent(items):
             return

@@ -13,7 +13,7 @@ import ray
 from distinput import nest
 from distinput.errors import DistinputError
 from distinput.nest import Nest
-from distinput.pipeline.core.columns import size_of
+from distinput.pipeline.core.memory import size_of
 from distinput.ragged import Ragged
 from distinput.runtime.actors.actor import returns_errors
 from distinput.runtime.actors.waiting import Hub

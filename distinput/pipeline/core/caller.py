@@ -1,0 +1,123 @@
+"""What a user function has from the run that it is part of: seeded generators, and threads."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from distinput.pipeline.core import generators
+from distinput.pipeline.core.hashing import scramble
+from distinput.pipeline.core.meter import Habit
+from distinput.pipeline.core.node import Context, Node
+from distinput.pipeline.core.seeds import generator_keys, runs_user_code
+
+# Seeding costs more than many functions do. So one that has been called this often without a draw, and
+# is quick, is seeded once a block, and each block is checked for a draw.
+_TRIAL_CALLS = 256
+_SLOW_SECONDS = 0.0002
+
+
+class Caller:
+    """Function `number` of `node`, in one run of it."""
+
+    def __init__(self, node: Node, context: Context, number: int = 0):
+        self.context = context
+        self._node = node
+        self._number = number
+
+    @cached_property
+    def depth(self) -> int:
+        """Tells the operation from those before it, however the plan is rewritten for a worker."""
+        return sum(map(runs_user_code, self._node.walk()))
+
+    @cached_property
+    def habit(self) -> Habit:
+        return self.context.meter.habits[self._name]
+
+    def pool(self, threads: int) -> ThreadPoolExecutor:
+        return self.context.meter.pool(self._name, threads)
+
+    def draws_like(self, other: "Caller") -> bool:
+        """Whether blocks of the two can be joined."""
+        ours, theirs = self.context, other.context
+        alike = (ours.epoch, ours.global_seed) == (theirs.epoch, theirs.global_seed)
+        return alike and self._node is other._node
+
+    def seeds(self, keys: np.ndarray) -> list[list[int]]:
+        """What the generators are seeded with for elements that have these keys."""
+        return (np.stack([scramble(key, keys) for key in self._keys], axis=1) >> 32).tolist()
+
+    @contextmanager
+    def seeding_each(self, elements: list[Any], keys: Callable[[], np.ndarray]) -> Iterator[Iterable[Any]]:
+        """Gives `elements`, with the generators seeded for each as it is taken."""
+        habit = self.habit
+        with generators.Loan(wait=habit.draws or habit.calls < _TRIAL_CALLS) as loan:
+            seeded = _Seeded(self, elements, keys)
+            yield seeded if loan else elements
+            seeded.check()
+
+    @contextmanager
+    def seeding_once(self) -> Iterator[None]:
+        """For a call that makes many elements at once. Afterwards, `habit` tells whether it drew."""
+        with generators.Loan(wait=self.habit.calls < _TRIAL_CALLS) as loan:
+            seeds = generators.seed_anyhow() if loan else None
+            self.habit.calls += 1
+            try:
+                yield
+            finally:
+                self.habit.draws |= seeds is not None and generators.drawn_since(seeds)
+
+    @cached_property
+    def _name(self) -> tuple[Any, ...]:
+        """The same for every pass of a repeat, and for every dataset that a flat_map makes."""
+        stage = getattr(self._node, "stage", type(self._node))
+        return stage, self.depth, self._number, self.context.branch, self.context.global_seed
+
+    @cached_property
+    def _keys(self) -> list[int]:
+        return generator_keys(self.context.global_seed, self.depth, self._number, self.context.epoch)
+
+
+class _Seeded:
+    def __init__(self, caller: Caller, elements: list[Any], keys: Callable[[], np.ndarray]):
+        self._caller = caller
+        self._elements = elements
+        self._keys = keys
+        self._unchecked: Any = None  # the latest seeds, until it is known whether they were drawn from
+        self._left: Any = iter(elements)
+        self._start = perf_counter()
+
+    def __iter__(self) -> Iterator[Any]:
+        habit, left = self._caller.habit, self._left
+        if habit.draws or habit.slow or habit.calls < _TRIAL_CALLS:
+            for seeds in self._all_seeds():
+                self._check_draws()
+                if not (habit.draws or habit.slow or habit.calls < _TRIAL_CALLS):
+                    break
+                generators.seed(seeds)
+                self._unchecked = None if habit.draws else seeds
+                habit.calls += 1
+                yield next(left)
+            else:
+                return
+        self._unchecked = generators.seed_anyhow()
+        yield from left
+
+    def check(self) -> None:
+        self._check_draws()
+        if calls := len(self._elements) - self._left.__length_hint__():
+            self._caller.habit.slow = perf_counter() - self._start > _SLOW_SECONDS * (calls + 1)
+
+    def _all_seeds(self) -> Iterator[list[int]]:
+        keys = self._keys()
+        for start in range(0, len(keys), _TRIAL_CALLS):
+            yield from self._caller.seeds(keys[start : start + _TRIAL_CALLS])
+
+    def _check_draws(self) -> None:
+        if self._unchecked is not None:
+            self._caller.habit.draws |= generators.drawn_since(self._unchecked)
+            self._unchecked = None

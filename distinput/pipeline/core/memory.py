@@ -1,0 +1,93 @@
+"""Estimates of how many bytes values hold."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from distinput.pipeline.core.columns import Column, Gather, Index, as_array
+from distinput.ragged import Ragged
+
+_OBJECT_BYTES = 32  # a number, or what any object costs beside its data
+_SCALARS = frozenset({int, float, bool, type(None), *np.sctypeDict.values()}) - {np.void, np.str_, np.bytes_}
+_SAMPLES = 8
+_DEPTH = 5  # Objects may refer to each other in a cycle.
+
+
+def size_of(value: Any, depth: int = _DEPTH) -> int:
+    """Of any value. Long lists and arrays of objects are sampled."""
+    kind = type(value)
+    if kind in _SCALARS or not depth:
+        return _OBJECT_BYTES
+    if kind is str or kind is bytes:
+        return len(value) + _OBJECT_BYTES
+    if isinstance(value, np.ndarray):
+        return _sampled(value.reshape(-1), depth) if value.dtype.kind == "O" else value.nbytes
+    if kind is list or isinstance(value, tuple):
+        return _sampled(value, depth)
+    if kind is Gather:
+        return size_of_rows(value.column, value.index)
+    if kind is Ragged:
+        return size_of(value.values, depth)
+    try:
+        return _size_of_object(value, depth)
+    except Exception:  # A sparse tensor has no `nbytes`, and a user's property may raise anything.
+        return _OBJECT_BYTES
+
+
+def size_of_all(values: Sequence[Any], depth: int = _DEPTH) -> int:
+    """Of elements. If they are alike, each is counted, since a sample would miss a few large ones."""
+    kinds = set(map(type, values))
+    least = _OBJECT_BYTES * len(values)
+    if kinds <= _SCALARS or not depth:
+        return least
+    if kinds <= {str, bytes}:
+        return least + sum(map(len, values))
+    if kinds == {list}:
+        longest = max(values, key=len)
+        return least + sum(map(len, values)) * size_of(longest, depth) // max(1, len(longest))
+    if kinds == {np.ndarray} and values[0].dtype.kind != "O":
+        return least + sum(map(attrgetter("nbytes"), values))
+    if kinds in ({dict}, {tuple}) and len(set(map(len, values))) == 1 and (width := len(values[0])):
+        leaves = list(chain.from_iterable(map(dict.values, values) if dict in kinds else values))
+        return sum(size_of_all(leaves[at::width], depth - 1) for at in range(width))
+    return _sampled(values, depth + 1)
+
+
+def size_of_rows(column: Column, index: Index) -> int:
+    """Of the rows `index` of a column."""
+    if not len(index):
+        return 0
+    if isinstance(column, np.ndarray) and column.dtype.kind != "O":
+        return column.nbytes * len(index) // len(column)
+    sample = as_array(index[:: -(len(index) // (4 * _SAMPLES) + 1)])
+    if isinstance(column, np.ndarray):
+        return size_of_all(column[sample].ravel().tolist()) * len(index) // len(sample)
+    cells = int((column.offsets[sample + 1] - column.offsets[sample]).sum()) * len(index) // len(sample)
+    return size_of(column.values) * cells // max(1, len(column.values))
+
+
+def _sampled(values: Any, depth: int) -> int:
+    if len(values) > _SAMPLES and type(values[0]) in _SCALARS and type(values[-1]) in _SCALARS:
+        return _OBJECT_BYTES * len(values)
+    sample = values[:: -(len(values) // _SAMPLES + 1)]  # From the end, where rows that have grown are.
+    return sum([size_of(value, depth - 1) for value in sample]) * len(values) // max(1, len(sample))
+
+
+def _size_of_object(value: Any, depth: int) -> int:
+    if isinstance(nbytes := getattr(value, "nbytes", None), int):
+        return nbytes
+    if hasattr(value, "getbands"):  # a PIL image
+        return value.width * value.height * len(value.getbands())
+    if isinstance(value, dict):
+        parts = list(value.values())
+    elif hasattr(value, "__dict__"):  # A lazy Mapping, too, is measured without loading its items.
+        parts = list(vars(value).values())
+    elif isinstance(value, Mapping):
+        parts = list(value.values())
+    else:
+        parts = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+    return sys.getsizeof(value) + sum([size_of(part, depth - 1) for part in parts])

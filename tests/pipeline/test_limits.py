@@ -1,0 +1,171 @@
+"""Blocks that are computed a part at a time: the same elements, no work twice, and bounds that hold."""
+
+import random
+import threading
+import tracemalloc
+from collections import Counter, UserDict
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pipelines import batched_recipes, build, extend, plain, recipes
+
+import distinput as di
+from distinput.pipeline.core import cursor, limit
+from distinput.pipeline.core.batches import Batched, Stacked
+from distinput.pipeline.core.limit import Limit
+from distinput.pipeline.core.memory import size_of, size_of_all
+from distinput.pipeline.core.meter import Cancelled, Meter
+from distinput.pipeline.core.node import Context
+
+D = di.Dataset
+MB = 1 << 20
+
+
+def tight_limits(seed):
+    """Large blocks, which are stopped after a few elements."""
+    chance = random.Random(seed)
+    return mock.patch.multiple(
+        cursor.Pace,
+        count=lambda self, multiple=1: multiple * chance.choice([5, 1000]),
+        limit=property(lambda self: Limit(chance.choice([0, 1, 1]), chance.choice([1, 100, 400, MB]))),
+    )
+
+
+@settings(max_examples=120, deadline=None, derandomize=True)
+@given(recipes(seeded=True) | batched_recipes(seeded=True), st.integers(0, 99))
+def test_limits_change_no_element_and_repeat_no_call(tmp_path_factory, recipe, seed):
+    def run():
+        calls = Counter()
+        folder = tmp_path_factory.getbasetemp()
+        counted = build(recipe[:1], folder).map(lambda x: calls.update([int(x)]) or x)
+        dataset = extend(counted, recipe[1:], folder)
+        calls.clear()
+        return plain(list(dataset)), calls
+
+    expected, expected_calls = run()
+    with tight_limits(seed), mock.patch.object(limit, "_LOOK_SECONDS", 0):
+        found, calls = run()
+    assert found == expected
+    if not {"take", "cycle", "zip"} & {step[0] for step in recipe}:  # Those leave some input unused.
+        assert calls == expected_calls
+
+
+class Growing:
+    """Small rows, and then large ones."""
+
+    def __init__(self, large):
+        self._large = large
+
+    def __len__(self):
+        return 5400
+
+    def __getitem__(self, row):
+        return self._large(MB // 4 if row >= 5000 else 8)
+
+
+class GrowingTogether(Growing):
+    def __getitems__(self, rows):
+        return [self[row] for row in rows]
+
+
+@dataclass
+class Holder:
+    data: bytes
+
+
+LARGE = {
+    "bytes": bytes,
+    "array": lambda size: np.ones(size, np.uint8),
+    "list": lambda size: [0] * (size // 8),
+    "dict": lambda size: {"label": 1, "data": (bytes(size), 2)},
+    "mapping": lambda size: UserDict(data=bytes(size)),
+    "dataclass": lambda size: Holder(bytes(size)),
+}
+SOURCES = {
+    "map": lambda rows: D.range(len(rows)).map(rows.__getitem__),
+    "threads": lambda rows: D.range(len(rows)).map(rows.__getitem__, 3),
+    "sequence": D.from_sequence,
+    "together": lambda rows: D.from_sequence(GrowingTogether(bytes)),
+    "generator": lambda rows: D.from_generator(lambda: map(rows.__getitem__, range(len(rows)))),
+    "zip": lambda rows: D.zip(D.range(len(rows)), D.from_sequence(rows)),
+    "mix": lambda rows: D.sample_from_datasets([D.from_sequence(rows), D.from_sequence(Growing(bytes))]),
+    "batch": lambda rows: D.from_sequence(rows).batch(4),
+    "collate": lambda rows: D.from_sequence(rows).batch(4, collate_fn=list),
+    "inside": lambda rows: D.from_sequence(rows).map(len),
+}
+
+
+@pytest.mark.parametrize(
+    ("source", "large"), [(source, "bytes") for source in SOURCES] + [("map", large) for large in LARGE]
+)
+def test_rows_that_grow_are_not_computed_by_the_thousand(source, large):
+    dataset = SOURCES[source](Growing(LARGE[large]))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in dataset) >= 1350
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 60 * MB  # of 100
+
+
+def test_rows_that_turn_slow_are_delivered_as_they_are_made():
+    made, now = [], [0.0]
+
+    def load(row):
+        made.append(row)
+        now[0] += 1 if row >= 5000 else 1e-7
+        return row
+
+    with (
+        mock.patch("distinput.pipeline.core.limit.perf_counter", lambda: now[0]),
+        mock.patch("distinput.pipeline.core.calls.perf_counter", lambda: now[0]),
+    ):
+        for batch in D.range(5100).map(load).map(abs).batch(4):
+            assert len(made) <= max(batch[-1], 5000) + 8
+    assert made == list(range(5100))
+
+
+def test_advanced_batches_are_still_gathered_at_one_stroke():
+    dataset = D.from_tensor_slices(np.zeros((4000, 100))).batch(4)
+    [(_, block)] = dataset.plan.run(Context(Meter()), None)
+    block, count = block.advance(Limit(nbytes=100_000))
+    assert isinstance(block, Batched) and 10 < count < 32
+    assert isinstance(block.take(slice(0, count, 2)).force(), Stacked)
+
+
+def test_sizes_of_tensors_and_images():
+    torch, image = pytest.importorskip("torch"), pytest.importorskip("PIL.Image")
+    cycle = Holder(None)
+    cycle.data = [cycle, bytes(MB // 2)]
+    for value in (
+        torch.zeros(MB // 4),
+        image.new("RGBA", (512, 512)),
+        [np.zeros(MB // 16)] * 2,
+        [[1.5] * 1024] * 32,
+        bytearray(MB),
+        cycle,
+    ):
+        assert MB / 2 < size_of(value) < 2 * MB
+        assert 5 * MB < size_of_all([{"x": value, "y": 1}] * 10) < 20 * MB
+    assert size_of_all([b""] * 1001 + [bytes(MB)] + [b""] * 1000) > MB
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_cancelled_run_stops_within_its_block(threads):
+    meter, calls = Meter(), []
+
+    def load(row):
+        calls.append(row)
+        if row == 100:
+            meter.cancel()
+        threading.Event().wait(0.001 * (row >= 100))
+
+    [(_, block)] = D.range(10_000).map(load, threads).plan.run(Context(meter), None)
+    with pytest.raises(Cancelled):
+        block.force()
+    assert len(calls) < 5000
