@@ -6,12 +6,14 @@ from typing import Any, Self
 
 from distinput.errors import check_int
 from distinput.formats.base import Format
-from distinput.formats.io.files import find_files
+from distinput.formats.io.files import File, find_files
+from distinput.formats.tokens import token_files
 from distinput.pipeline.core.node import Node
-from distinput.pipeline.ops import sources
 from distinput.pipeline.ops.file_source import FileRecords, Files
+from distinput.pipeline.ops.indexed_files import Npy, Tokens, WholeFiles
 
 Storage = dict[str, Any] | None
+Folder = str | os.PathLike[str] | None
 
 
 class FileSources:
@@ -21,13 +23,46 @@ class FileSources:
     @classmethod
     def from_npy(cls, path: str | os.PathLike[str]) -> Self:
         """The rows of a local `.npy` file, memory-mapped."""
-        files = find_files(path, None)
-        if len(files) > 1 or not files[0].is_local:
+        if "://" in str(path).removeprefix("file://") or len(files := find_files(path, None)) > 1:
             raise ValueError("from_npy maps one local file. Join several with concatenate.")
-        source = sources.Npy(files[0].path)
+        source = Npy(files)
         if not source.array.ndim:
-            raise ValueError(f"{source.path} holds a scalar, which has no rows.")
+            raise ValueError(f"{files[0].path} holds a scalar, which has no rows.")
         return cls(source)
+
+    @classmethod
+    def from_tokens(
+        cls,
+        files: Any,
+        length: int,
+        *,
+        dtype: Any = None,
+        stride: int | None = None,
+        storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
+    ) -> Self:
+        """Windows of `length` tokens, one every `stride`, over raw, `.npy` or Megatron files."""
+        length = check_int("length", length, 1)
+        stride = length if stride is None else check_int("stride", stride, 1)
+        found = _find(Tokens.name, files, None, storage_options, cache_dir, cache_bytes)
+        return cls(Tokens(found, tuple(token_files(found, dtype)), length, stride))
+
+    @classmethod
+    def from_files(
+        cls,
+        files: Any,
+        *,
+        labels: bool = False,
+        storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
+    ) -> Self:
+        """`{"path", "bytes"}` for each file. `labels` adds `"label"`, the rank of its folder's name."""
+        if not isinstance(labels, bool):
+            raise TypeError(f"labels must be True or False, not {type(labels).__name__}.")
+        found = _find(WholeFiles.name, files, None, storage_options, cache_dir, cache_bytes)
+        return cls(WholeFiles.labelled(found) if labels else WholeFiles(found, None))
 
     @classmethod
     def list_files(cls, files: Any, *, storage_options: Storage = None) -> Self:
@@ -43,11 +78,15 @@ class FileSources:
         compression: str | None = "infer",
         interleave: int | None = None,
         storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
     ) -> Self:
         """Lines, as `str` without their line ends."""
         from distinput.formats.text import TextFormat
 
-        return cls._read(TextFormat(encoding), files, compression, interleave, storage_options)
+        return cls._read(
+            TextFormat(encoding), files, compression, interleave, storage_options, cache_dir, cache_bytes
+        )
 
     @classmethod
     def from_csv(
@@ -64,6 +103,8 @@ class FileSources:
         compression: str | None = "infer",
         interleave: int | None = None,
         storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
     ) -> Self:
         """Rows, as dicts."""
         from distinput.formats.csv import CsvFormat
@@ -77,7 +118,7 @@ class FileSources:
             skip_lines=skip_lines,
             encoding=encoding,
         )
-        return cls._read(csv, files, compression, interleave, storage_options)
+        return cls._read(csv, files, compression, interleave, storage_options, cache_dir, cache_bytes)
 
     @classmethod
     def from_jsonl(
@@ -91,12 +132,14 @@ class FileSources:
         compression: str | None = "infer",
         interleave: int | None = None,
         storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
     ) -> Self:
         """One JSON object a line, as dicts."""
         from distinput.formats.jsonl import JsonlFormat
 
         jsonl = JsonlFormat(columns, dtypes=dtypes, fill=fill, encoding=encoding)
-        return cls._read(jsonl, files, compression, interleave, storage_options)
+        return cls._read(jsonl, files, compression, interleave, storage_options, cache_dir, cache_bytes)
 
     @classmethod
     def from_parquet(
@@ -107,11 +150,21 @@ class FileSources:
         fill: dict[str, Any] | None = None,
         interleave: int | None = None,
         storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
     ) -> Self:
         """Rows, as dicts."""
         from distinput.formats.parquet import ParquetFormat
 
-        return cls._read(ParquetFormat(columns, fill=fill), files, None, interleave, storage_options)
+        return cls._read(
+            ParquetFormat(columns, fill=fill),
+            files,
+            None,
+            interleave,
+            storage_options,
+            cache_dir,
+            cache_bytes,
+        )
 
     @classmethod
     def from_tfrecord(
@@ -122,11 +175,15 @@ class FileSources:
         *,
         interleave: int | None = None,
         storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
     ) -> Self:
         """Records as `bytes` or, given `features`, each parsed as a `tf.train.Example` into a dict."""
         from distinput.formats.tfrecord import TFRecordFormat
 
-        return cls._read(TFRecordFormat(features), files, compression, interleave, storage_options)
+        return cls._read(
+            TFRecordFormat(features), files, compression, interleave, storage_options, cache_dir, cache_bytes
+        )
 
     @classmethod
     def from_tar(
@@ -136,23 +193,39 @@ class FileSources:
         compression: str | None = "infer",
         interleave: int | None = None,
         storage_options: Storage = None,
+        cache_dir: Folder = None,
+        cache_bytes: int | None = None,
     ) -> Self:
         """WebDataset samples: `{"__key__": str, extension: bytes}`."""
         from distinput.formats.tar import TarFormat
 
-        return cls._read(TarFormat(), files, compression, interleave, storage_options)
+        return cls._read(TarFormat(), files, compression, interleave, storage_options, cache_dir, cache_bytes)
 
     @classmethod
     def _read(
-        cls,
-        format: Format,
-        files: Any,
-        compression: str | None,
-        interleave: int | None,
-        storage_options: Storage,
+        cls, format: Format, files: Any, compression: str | None, interleave: Any, *storage: Any
     ) -> Self:
         if interleave is not None:
             interleave = check_int("interleave", interleave, 1)
-        found = find_files(files, compression, storage_options)
+        found = _find(format.name, files, compression, *storage)
         format.prepare(found)
         return cls(FileRecords(files=found, format=format, interleave=interleave))
+
+
+def _find(
+    source: str,
+    files: Any,
+    compression: str | None,
+    storage_options: Storage,
+    cache_dir: Folder,
+    cache_bytes: int | None,
+) -> tuple[File, ...]:
+    cache = None
+    if cache_dir is not None:
+        from distinput.formats.io.disk_cache import DiskCache
+
+        limit = None if cache_bytes is None else check_int("cache_bytes", cache_bytes, 1)
+        cache = DiskCache(os.path.abspath(os.path.expanduser(cache_dir)), limit)
+    elif cache_bytes is not None:
+        raise ValueError("cache_bytes needs a cache_dir.")
+    return find_files(files, compression, storage_options, cache, source)

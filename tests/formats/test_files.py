@@ -11,7 +11,6 @@ import pyarrow as pa
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from distinput.formats.io import streams
 from distinput.formats.io.files import find_files
 
 COMPRESSORS = {
@@ -117,20 +116,6 @@ def test_compressed_members_are_joined_and_truncation_is_an_error(tmp_path, suff
 def test_compression_can_be_named(tmp_path):
     (tmp_path / "data").write_bytes(gzip.compress(b"x"))
     assert content_of(find_files(tmp_path, "GZIP")[0]) == b"x"
-
-
-@pytest.mark.parametrize(("error", "attempts"), [(ConnectionError, 3), (PermissionError, 1)])
-def test_retries_are_bounded_and_only_for_passing_errors(monkeypatch, error, attempts):
-    monkeypatch.setattr(streams, "RETRY_PAUSES", (0, 0))
-    calls = []
-
-    def fail():
-        calls.append(1)
-        raise error
-
-    with pytest.raises(error):
-        streams.retried(fail)
-    assert len(calls) == attempts
 
 
 def test_local_text_needs_neither_arrow_nor_fsspec():

@@ -12,7 +12,6 @@ import pytest
 from reading import check_cuts, records
 
 from distinput.formats.csv import CsvFormat
-from distinput.formats.io import streams
 from distinput.formats.io.files import find_files
 from distinput.formats.jsonl import JsonlFormat
 from distinput.formats.parquet import ParquetFormat
@@ -65,7 +64,6 @@ def store():
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setattr(s3fs.S3FileSystem, "retries", 1)  # leaves the retrying to distinput
-        patch.setattr(streams, "RETRY_PAUSES", (0, 0, 0))
         filesystem = fsspec.filesystem("s3", **options)
         filesystem.mkdir("bucket")
         for name, content in contents.items():

@@ -1,1 +1,1 @@
-"""Getting a file's bytes: listing, ranges and decompression."""
+"""Getting a file's bytes: listing, ranges, the disk cache and decompression."""

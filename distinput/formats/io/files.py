@@ -1,36 +1,19 @@
-"""Finding files and opening them: local ones directly, the rest through fsspec."""
+"""A file, local or remote, as it was when it was listed; and what a `files` argument lists."""
 
-import glob
 import io
 import os
-import re
-import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from distinput.formats.io.streams import DECOMPRESSORS, DecodedStream, RemoteStream, retried
+from distinput.formats.io import local, names, read_ahead
+from distinput.formats.io.streams import DECOMPRESSORS, DecodedStream
+
+if TYPE_CHECKING:  # These import asyncio and fsspec, which local files do without.
+    from distinput.formats.io.disk_cache import DiskCache
+    from distinput.formats.io.stores import Store
 
 _BUFFER_BYTES = 1 << 14
-_COMPRESSION_BY_SUFFIX = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".tgz": "gzip",
-    ".zlib": "zlib",
-    ".zz": "zlib",
-    ".bz2": "bz2",
-    ".xz": "xz",
-    ".lzma": "xz",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-    ".lz4": "lz4",
-}
-# Markers go by name, since data may begin with an underscore too, as a camera's _DSC0001.JPG does.
-_NOT_DATA = re.compile(
-    r"(^|/)(\.[^/]*|_SUCCESS|_(common_|spark_)?metadata|_(started|committed)_[^/]*|_temporary"
-    r"|[^/]*_\$folder\$|__MACOSX|Thumbs\.db|desktop\.ini)(/|$)"
-)
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 class NoFilesError(FileNotFoundError, ValueError):
@@ -39,142 +22,121 @@ class NoFilesError(FileNotFoundError, ValueError):
 
 @dataclass(frozen=True)
 class File:
-    path: str  # absolute if local, else a URL
+    """Reading one that has changed since it was listed is an `OSError`."""
+
+    path: str  # absolute if local, else a URL without its signature or password
     size: int  # as stored
     compression: str | None = None
-    storage_options: dict[str, Any] | None = field(default=None, hash=False, repr=False)  # may hold secrets
     depth: int = field(default=0, compare=False)  # folders between it and the folder or glob that found it
+    version: Any = None  # such as an ETag; no part of a checkpoint, so that files may be copied
+    store: "Store | None" = field(default=None, compare=False, repr=False)
+    key: str = field(default="", compare=False, repr=False)  # its name in `store`
+    secret_url: str | None = field(default=None, compare=False, repr=False)  # if `path` leaves something out
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.path
+        return self.store is None
+
+    @property
+    def url(self) -> str:
+        """What opens the file again. Keep it out of errors and checkpoints."""
+        return self.secret_url or self.path
 
     def expect(self, ranges: Iterable[tuple[int, int | None]]) -> object:
         """Begin to fetch these ranges of the stored bytes, for as long as the result is held."""
-        return None
+        return None if self.is_local else read_ahead.expect(self, ranges)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """A range of the stored bytes, as far as it lies in the file."""
+        start, stop = max(start, 0), min(stop, self.size)
+        if start >= stop:
+            return b""
+        return local.read(self, start, stop) if self.is_local else read_ahead.read(self, start, stop)
 
     def open(self) -> IO[bytes]:
-        """The decompressed bytes, buffered, and seekable forward. A passing read error is retried."""
-        raw: io.RawIOBase
-        if self.is_local:
-            raw = io.FileIO(self.path)
-        else:
-            raw = RemoteStream(*_filesystem(self.path, self.storage_options), self.size)
+        """The decompressed bytes, buffered, and seekable forward."""
+        raw = local.LocalStream(self) if self.is_local else read_ahead.RemoteStream(self)
         stored = io.BufferedReader(raw, _BUFFER_BYTES)
         if self.compression and self.size:
             return io.BufferedReader(DecodedStream(stored, DECOMPRESSORS[self.compression]), _BUFFER_BYTES)
         return stored
 
 
+def read_all(ranges: Sequence[tuple[File, int, int]]) -> list[bytes | OSError]:
+    """Each range's stored bytes, or why they cannot be had. Remote ones are all requested at once."""
+    remote = [(file, start, stop) for file, start, stop in ranges if not file.is_local]
+    fetched: Iterator[bytes | OSError] = iter(())
+    if remote:
+        from distinput.formats.io.remote import fetch_all
+
+        fetched = iter(fetch_all(remote))
+
+    def read(file: File, start: int, stop: int) -> bytes | OSError:
+        try:
+            return local.read(file, start, stop) if file.is_local else next(fetched)
+        except OSError as error:
+            return error
+
+    return [read(*each) for each in ranges]
+
+
 def find_files(
-    files: Any, compression: str | None = "infer", storage_options: dict[str, Any] | None = None
+    files: Any,
+    compression: str | None = "infer",
+    storage_options: dict[str, Any] | None = None,
+    cache: "DiskCache | None" = None,
+    source: str | None = None,
 ) -> tuple[File, ...]:
-    """Resolve a path, glob, folder, URL or list of those. No match is a `FileNotFoundError`."""
+    """Resolve a path, glob, folder, URL or list of those. No match is a `FileNotFoundError`.
+
+    `source`, such as "from_tar", tells its shards from the other files in their folder.
+    """
     codec = compression.lower() if isinstance(compression, str) else compression
     if codec not in (None, "", "infer", *DECOMPRESSORS):
         raise ValueError(f"compression must be 'infer', None or one of {list(DECOMPRESSORS)}, not {codec!r}.")
     if not isinstance(storage_options, dict | None):
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    found = []
-    for pattern in _patterns(files):
-        is_url = "://" in pattern
-        matches = sorted(_match_url(pattern, storage_options) if is_url else _match_local(pattern))
-        if not matches:
-            raise NoFilesError(f"No files match {pattern!r}.")
-        for path, size, depth in matches:
-            chosen = _compression_of(path) if codec == "infer" else codec or None
-            found.append(File(path, size, chosen, storage_options, depth))
-    if not found:
+    if not (entries := list(_entries(files))):
         raise NoFilesError("No files were given: the list is empty.")
+    expansions = [names.expand_braces(entry) for entry in entries]
+    matches = look_up([pattern for patterns in expansions for pattern in patterns], storage_options, cache)
+    found = []
+    for entry, patterns in zip(entries, expansions, strict=True):
+        if missing := [pattern for pattern in patterns if not matches[pattern]]:
+            patterns = [entry]  # Its braces may be part of a name.
+            if entry in missing or not (literal := look_up(patterns, storage_options, cache))[entry]:
+                raise NoFilesError(f"No files match {names.redact(missing[0])!r}.")
+            matches |= literal
+        for pattern in patterns:
+            for match in names.shards_among(matches[pattern], source):
+                chosen = names.compression_of(match.url) if codec == "infer" else codec or None
+                found.append(file_of(match, chosen))
     return tuple(found)
 
 
-def _patterns(files: Any) -> Iterator[str]:
+def look_up(
+    patterns: Sequence[str], storage_options: dict[str, Any] | None, cache: "DiskCache | None"
+) -> dict[str, list[names.Match]]:
+    """The sorted matches of each path, glob, folder or URL."""
+    distinct = dict.fromkeys(patterns)
+    matches = {pattern: local.match(pattern) for pattern in distinct if "://" not in pattern}
+    if urls := [pattern for pattern in distinct if "://" in pattern]:
+        from distinput.formats.io.remote import match_all
+
+        matches |= zip(urls, match_all(urls, storage_options or {}, cache), strict=True)
+    return {pattern: sorted(found, key=lambda match: match.url) for pattern, found in matches.items()}
+
+
+def file_of(match: names.Match, compression: str | None = None) -> File:
+    path = names.redact(match.url)
+    secret_url = None if path == match.url else match.url
+    return File(path, match.size, compression, match.depth, match.version, match.store, match.key, secret_url)
+
+
+def _entries(files: Any) -> Iterator[str]:
     if isinstance(files, set | frozenset):
         files = sorted(files)
     for entry in files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]:
         if not isinstance(entry, str | bytes | os.PathLike):
             raise TypeError(f"files must be a path, a glob, a URL or a list of those, not {entry!r}.")
         yield str(os.fsdecode(entry)).removeprefix("file://")
-
-
-def _compression_of(path: str) -> str | None:
-    name = path.partition("?")[0] if path.startswith("http") else path
-    return _COMPRESSION_BY_SUFFIX.get(name[name.rfind(".") :].lower())
-
-
-def _match_local(pattern: str) -> Iterable[tuple[str, int, int]]:
-    """The path, size and depth of each match. A name that exists is taken as written, not as a glob."""
-    path = os.path.expanduser(pattern)
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        names = [name for name in glob.glob(path, recursive=True) if not os.path.isdir(name)]
-        root = _fixed_folder(path)
-    else:
-        if stat.S_ISREG(status.st_mode):
-            return [(os.path.abspath(path), status.st_size, 0)]
-        if not stat.S_ISDIR(status.st_mode):
-            raise ValueError(f"{pattern!r} is not a regular file, so it cannot be read once for each epoch.")
-        root = os.path.join(path, "")
-        walk = os.walk(root, onerror=_raise, followlinks=True)
-        names = [os.path.join(folder, name) for folder, _, names in walk for name in names]
-    return {
-        (os.path.abspath(name), os.path.getsize(name), depth)
-        for name, depth in _data_files(names, root, path)
-    }
-
-
-def _match_url(url: str, storage_options: dict[str, Any] | None) -> Iterable[tuple[str, int, int]]:
-    filesystem, path = _filesystem(url, storage_options)
-    filesystem.invalidate_cache()
-    try:
-        info = retried(lambda: filesystem.info(path))
-    except FileNotFoundError:
-        root, entries = _fixed_folder(path), retried(lambda: filesystem.glob(path, detail=True))
-    else:
-        if info["type"] != "directory":
-            return [(url, _size_in(info), 0)]
-        root, entries = path.rstrip("/") + "/", retried(lambda: filesystem.find(path, detail=True))
-    # What surrounds the path, such as a host or the other links of a chained URL, is kept.
-    at = url.find(path.lstrip("/"), 0 if "://" in path else url.index("://") + 3)
-    before, after = url[:at], url[at + len(path.lstrip("/")) :].lstrip("/")
-    names = [name for name, info in entries.items() if info["type"] != "directory" and name[-1] != "/"]
-    return [
-        (
-            before + name.lstrip("/") + after if at >= 0 else filesystem.unstrip_protocol(name),
-            _size_in(entries[name]),
-            depth,
-        )
-        for name, depth in _data_files(names, root, path)
-    ]
-
-
-def _data_files(names: Iterable[str], root: str, pattern: str) -> Iterator[tuple[str, int]]:
-    """Each name with its depth below `root`, less hidden files and markers that were not asked for."""
-    asked_for = _NOT_DATA.search(pattern[len(root) :])
-    for name in names:
-        below = name[len(root) :].lstrip("/")
-        if asked_for or not _NOT_DATA.search(below):
-            yield name, below.count("/")
-
-
-def _fixed_folder(pattern: str) -> str:
-    fixed = _WILDCARD.split(pattern, maxsplit=1)[0]
-    return fixed[: fixed.rfind("/") + 1]
-
-
-def _size_in(info: dict[str, Any]) -> int:
-    if info.get("size") is None:
-        raise ValueError(f"The server does not give the size of {info['name']}. Download it first.")
-    return int(info["size"])
-
-
-def _filesystem(url: str, storage_options: dict[str, Any] | None) -> tuple[Any, str]:
-    import fsspec  # a slow import, which local files do without
-
-    return fsspec.url_to_fs(url, **storage_options or {})
-
-
-def _raise(error: OSError) -> None:
-    raise error

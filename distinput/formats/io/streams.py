@@ -1,44 +1,39 @@
-"""Read-only binary streams: remote files that retry, and decompression."""
+"""Read-only binary streams: what those of stored bytes share, and decompression."""
 
 import bz2
 import errno
 import gzip
 import io
 import lzma
-import time
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import IO, Any, TypeVar
-
-T = TypeVar("T")
+from typing import IO, Any
 
 PIECE_BYTES = 1 << 18
-MAX_READ_AHEAD = 8 << 20
-RETRY_PAUSES = (0.05, 0.2, 0.8, 3.0, 6.0)
-_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, TypeError, ValueError)
+_INPUT_BYTES = 1 << 16
+_LARGEST_ZSTD_WINDOW_LOG = 31  # as `zstd --long=31` writes
+_CUT_SHORT = "Compressed file ended before the end-of-stream marker was reached"
 
 
-def retried(request: Callable[[], T]) -> T:
-    for pause in RETRY_PAUSES:
-        try:
-            return request()
-        except _LASTING_ERRORS:
-            raise
-        except Exception:  # the clients of remote stores share no base class for passing errors
-            time.sleep(pause)
-    return request()
+def changed(how: str) -> OSError:
+    """Its errno tells it from damage, so `ignore_errors` never skips it."""
+    return OSError(errno.ESTALE, f"The file has changed since the dataset was built: {how}.")
 
 
-class RemoteStream(io.RawIOBase):
-    """Each request names its own byte range, so a retry can neither lose nor repeat a byte."""
+def check_size(listed: int, size: int) -> None:
+    if size != listed:
+        raise changed(f"it had {listed} bytes, and now has {size}")
 
-    def __init__(self, filesystem: Any, path: str, size: int):
-        self._filesystem, self._path, self._size = filesystem, path, size
+
+class StoredStream(io.RawIOBase):
+    """The bytes of a file of known size. Seeking costs nothing."""
+
+    def __init__(self, size: int):
+        self._size = size
         self._position = 0
-        self._ahead = memoryview(b"")
-        self._streak = 0  # bytes read since the last jump
 
     def readable(self) -> bool:
         return True
@@ -47,34 +42,10 @@ class RemoteStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        target = offset + (0, self._position, self._size)[whence]
-        if 0 <= target - self._position <= len(self._ahead):
-            self._ahead = self._ahead[target - self._position :]
-        else:
-            self._ahead, self._streak = memoryview(b""), 0
+        if (target := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, f"There is no byte {target}.")
         self._position = target
         return target
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._ahead and self._position < self._size:
-            # Requests grow with the streak: long scans make few, and short ones waste little.
-            wanted = len(buffer) + min(self._streak // 32, MAX_READ_AHEAD)
-            try:
-                data = retried(partial(self._fetch, min(wanted, self._size - self._position)))
-            except Exception as error:  # an errno is what tells a failed read from damaged data
-                raise OSError(errno.EIO, f"{type(error).__name__}: {error}") from error
-            self._ahead = memoryview(data)
-        count = min(len(buffer), len(self._ahead))
-        buffer[:count] = self._ahead[:count]
-        self._streak += count
-        self.seek(count, io.SEEK_CUR)
-        return count
-
-    def _fetch(self, count: int) -> bytes:
-        data = self._filesystem.cat_file(self._path, start=self._position, end=self._position + count)
-        if len(data) != count:
-            raise OSError(f"Asked for {count} bytes at byte {self._position}, and got {len(data)}.")
-        return data
 
 
 class DecodedStream(io.RawIOBase):
@@ -147,30 +118,56 @@ def read_until_failure(stream: Any, size: int) -> tuple[bytes, Exception | None]
 
 
 def _inflate(source: IO[bytes]) -> Iterator[bytes]:
-    data = source.read(PIECE_BYTES)
+    data = source.read(_INPUT_BYTES)
     while data:
         inflater = zlib.decompressobj()
         while not inflater.eof:
             piece = inflater.decompress(data, PIECE_BYTES)
             if not (piece or data):
-                raise EOFError("Compressed file ended before the end-of-stream marker was reached")
+                raise EOFError(_CUT_SHORT)
             yield piece
-            data = inflater.unused_data or inflater.unconsumed_tail or source.read(PIECE_BYTES)
+            data = inflater.unused_data or inflater.unconsumed_tail or source.read(_INPUT_BYTES)
 
 
-def _arrow_codec(name: str, source: IO[bytes]) -> Iterator[bytes]:
+def _joined_streams(new_decompressor: Callable[[], Any], source: IO[bytes]) -> Iterator[bytes]:
+    """Python's own readers take a later stream that fails at its start for rubbish, and end quietly."""
+    data = source.read(_INPUT_BYTES)
+    while data:
+        decompressor = new_decompressor()
+        yield decompressor.decompress(data, PIECE_BYTES)
+        while not decompressor.eof:
+            data = b""
+            if decompressor.needs_input and not (data := source.read(_INPUT_BYTES)):
+                raise EOFError(_CUT_SHORT)
+            yield decompressor.decompress(data, PIECE_BYTES)
+        data = decompressor.unused_data.lstrip(b"\0")  # Zeros between streams are padding.
+        while not data and (more := source.read(_INPUT_BYTES)):
+            data = more.lstrip(b"\0")
+
+
+def _zstd_decompressor() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
+    return zstd.ZstdDecompressor(options=options)
+
+
+def _lz4(source: IO[bytes]) -> Iterator[bytes]:
     import pyarrow as pa
 
     # Arrow closes what it wraps, and the source must outlive a restart.
     borrowed = SimpleNamespace(read=source.read, closed=False, close=lambda: None)
-    return pieces_of(pa.CompressedInputStream(pa.PythonFile(borrowed, "r"), name))
+    return pieces_of(pa.CompressedInputStream(pa.PythonFile(borrowed, "r"), "lz4"))
 
 
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Iterator[bytes]]] = {
     "gzip": lambda source: pieces_of(gzip.GzipFile(fileobj=source)),
     "zlib": _inflate,
-    "bz2": lambda source: pieces_of(bz2.BZ2File(source)),
-    "xz": lambda source: pieces_of(lzma.LZMAFile(source)),  # noqa: SIM115
-    "zstd": partial(_arrow_codec, "zstd"),
-    "lz4": partial(_arrow_codec, "lz4"),
+    "bz2": partial(_joined_streams, bz2.BZ2Decompressor),
+    "xz": partial(_joined_streams, lzma.LZMADecompressor),
+    "zstd": partial(_joined_streams, _zstd_decompressor),
+    "lz4": _lz4,
 }
