@@ -1,10 +1,12 @@
 """What users iterate over: a distributed dataset on the driver, and one replica's stream anywhere."""
 
+import math
+import os
 import secrets
 import weakref
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -15,26 +17,51 @@ from distinput.pipeline.core import checkpoint
 from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.dataset import cardinality_of
 from distinput.pipeline.iterator import GetNext
-from distinput.runtime import stats
-from distinput.runtime.actors.supervisor import Lease, Supervisor
+from distinput.runtime import leases, stats
+from distinput.runtime.actors.supervisor import Supervisor
+from distinput.runtime.client import ranks
 from distinput.runtime.client.assembly import Assignment, Build, Load
 from distinput.runtime.client.handle import Handle
 from distinput.runtime.client.parts import Loader
 from distinput.runtime.client.reader import Reading, end_readings, readings_of
-from distinput.runtime.protocol.messages import POLL_SECONDS, Reader, identity
+from distinput.runtime.leases import Lease
+from distinput.runtime.protocol.messages import DATASET_CLOSED, POLL_SECONDS, Reader, identity
 from distinput.runtime.protocol.schedule import Consumed, Schedule
 from distinput.runtime.transport.client import answers
 from distinput.values import ReplicaStep
 
-if TYPE_CHECKING:
-    from distinput.runtime.replicas.group import Replicas
+
+class Replicas(Protocol):
+    """What a dataset needs of the actors behind `run`."""
+
+    seconds: list[float]
+
+    def park(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+    def far_value(self, *arguments: Any) -> Any: ...
+
+    @property
+    def are_far(self) -> bool: ...
+
+    async def let_go(self, job: str) -> None: ...
 
 
 class Owner(NamedTuple):
     """A strategy's actors, in the process that made it."""
 
     supervisor: Supervisor
-    replicas: "Replicas"
+    replicas: Replicas
+    lease: Lease
+
+    def leases(self, job: str) -> tuple[Lease, ...]:
+        """Whatever can read `job` here holds these, and so keeps the job and the strategy."""
+        supervisor, replicas = self.supervisor, self.replicas
+
+        async def remove() -> None:
+            await replicas.let_go(job)
+            supervisor.remove(job)
+
+        return Lease(partial(supervisor.soon, remove)), self.lease
 
 
 class DistributedIterator(GetNext):
@@ -43,7 +70,7 @@ class DistributedIterator(GetNext):
     def __init__(self, source: "Readable", build: Build):
         self._source = source
         self._build = build
-        self._finalizer: Callable[[], Any] = bool
+        self._finalizer: weakref.finalize | None = None
         self.initialize()
 
     def __iter__(self) -> "DistributedIterator":
@@ -57,7 +84,7 @@ class DistributedIterator(GetNext):
     def initialize(self) -> None:
         """Start over, as a new `iter()` would."""
         self._reading = self._source._begin(self._build)
-        self._finalizer()
+        self.close()
         self._finalizer = weakref.finalize(self, self._reading.close)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -66,7 +93,8 @@ class DistributedIterator(GetNext):
         self.initialize()
 
     def close(self) -> None:
-        self._finalizer()
+        if self._finalizer:
+            self._finalizer()
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint as of the last value yielded: small JSON-able data that holds for all replicas."""
@@ -76,8 +104,8 @@ class DistributedIterator(GetNext):
 class Readable:
     """What a distributed dataset and a replica's stream have in common."""
 
-    def __init__(self, handle: Handle, reader: Reader | None, lease: Lease | None = None):
-        self._lease = lease
+    def __init__(self, handle: Handle, reader: Reader | None, leases: tuple[Lease, ...] = ()):
+        self._leases = leases
         self._handle = handle
         self._reader = reader
         self._loader = Loader(handle.client, handle.job.id, reader and reader[1])
@@ -90,12 +118,37 @@ class Readable:
 
     def __getstate__(self) -> dict[str, Any]:
         self._is_shared = True
-        if self._lease:
-            self._lease.keep()
+        leases.note_pickled(self._handle.job.id, self._leases)
         return {"handle": self._handle, "reader": self._reader}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **state)
+        leases.note_unpickled(self._handle.job.id, self)
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch. Raises `TypeError` unless that is known and finite."""
+        if (steps := self._handle.steps) is None or steps == math.inf:
+            raise TypeError(f"The number of steps is {'unknown' if steps is None else 'infinite'}.")
+        return int(steps)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop reading. Values that were yielded stay valid, and `state_dict()` still works."""
+        if self._latest:
+            self._latest.source_closed = True
+        self._end_reading()
+        if not self._closed and not self._latest:
+            with suppress(DistinputError):  # `state_dict()` will raise it.
+                self._loaded = self._loaded or self._consumed()
+        self._closed = True
 
     @property
     def epoch(self) -> int:
@@ -173,6 +226,7 @@ class Readable:
         self._loaded = start
 
     def _begin(self, build: Build) -> Reading:
+        ranks.check_outside_torch_workers()
         self._end_reading()
         self._token = self._token or secrets.token_hex(8)  # the same again if this call stalls
         iteration, start = self._ask("begin", self._token)
@@ -184,15 +238,23 @@ class Readable:
 
     def _ask(self, method: str, *arguments: Any, briefly: bool = False) -> Any:
         if self._closed:
-            raise DistinputError("The distributed dataset is closed.")
+            raise DistinputError(DATASET_CLOSED)
         exit = self._latest and self._latest.exit
-        return self._handle.client.ask(
-            method, self._handle.job.id, self._reader, exit, *arguments, briefly=briefly
+        return self._handle.client.coordinate(
+            self._handle.job.id, method, self._reader, exit, *arguments, briefly=briefly
         )
 
 
 class ReplicaStream(Readable):
     """One replica's values. It can be pickled into a trainer, and reads from the workers directly."""
+
+    # The replicas whose streams the dataset has given out, if it is in this process and drew its own seeds.
+    _given_out: set[int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._given_out is not None:
+            self._given_out.update(range(self._handle.replicas))
+        return super().__getstate__()
 
     def __iter__(self) -> DistributedIterator:
         if self._handle.pad_to:
@@ -202,6 +264,11 @@ class ReplicaStream(Readable):
     def steps(self) -> "StreamSteps":
         """The same stream, as objects with `value`, `mask` and `count`."""
         return StreamSteps(self)
+
+    def _begin(self, build: Build) -> Reading:
+        if self._given_out and len(self._given_out) == 1 < self._handle.replicas:
+            ranks.check_one_rank(min(self._given_out), self._handle.replicas)
+        return super()._begin(build)
 
 
 class StreamSteps:
@@ -214,7 +281,20 @@ class StreamSteps:
         self.state_dict = stream.state_dict
         self.load_state_dict = stream.load_state_dict
         self.cardinality = stream.cardinality
+        self.padded = bool(stream._handle.pad_to)  # tells `to_jax` that every step has as many rows
+        self.set_epoch = stream.set_epoch
+        self.close = stream.close
         self._iterator: DistributedIterator | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._stream.epoch
+
+    def __len__(self) -> int:
+        return len(self._stream)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> DistributedIterator:
         stream, begun, self._iterator = self._stream, self._iterator, None
@@ -231,10 +311,16 @@ class DistributedDataset(Readable):
     """Yields a `PerReplica` for each step. Made by a `Strategy`; each `iter()` is the next epoch."""
 
     def __init__(self, handle: Handle, reader: None = None, owner: Owner | None = None):
-        super().__init__(handle, None, owner and Lease(owner.supervisor, handle.job.id))
+        super().__init__(handle, None, owner.leases(handle.job.id) if owner else ())
         self._owner = owner
+        self._pid = os.getpid()
+        self._given_out: set[int] = set()  # replicas
         self._last_schedule: Schedule | None = None  # once it is closed
         self._run_seconds = owner.replicas.seconds if owner else []  # before this dataset
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._given_out.update(range(self._handle.replicas))
+        return super().__getstate__()
 
     def __iter__(self) -> DistributedIterator:
         self._load = self._loader.park
@@ -250,7 +336,11 @@ class DistributedDataset(Readable):
         if self._token:  # The streams are to have the epoch that a stalled `iter()` began.
             self._set_start(self._upcoming())
         self._is_shared = True
-        return ReplicaStream(self._handle, (replica_id, reader), self._lease)
+        self._given_out.add(replica_id)
+        stream = ReplicaStream(self._handle, (replica_id, reader), self._leases)
+        if self._owner and self._handle.job.seeds:
+            stream._given_out = self._given_out
+        return stream
 
     def stats(self) -> stats.Stats:
         """Whether the trainer is waiting, and for what. A dict that prints as a report."""
@@ -269,17 +359,13 @@ class DistributedDataset(Readable):
 
     def close(self) -> None:
         """Stop reading, and free what the workers hold. Values that were yielded stay valid."""
+        if os.getpid() != self._pid:  # A forked child must leave its parent's job alone.
+            return
         end_readings(self._handle.job.id)
         if self._owner and not self._closed:
             self._last_schedule = self._schedule(self._owner.supervisor)
             self._owner.supervisor.remove(self._handle.job.id)
         self._closed = True
-
-    def __enter__(self) -> "DistributedDataset":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _ask_consumed(self) -> Consumed:
         if self._owner is None:

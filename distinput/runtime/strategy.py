@@ -3,8 +3,10 @@
 import atexit
 import numbers
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import ray
@@ -14,11 +16,13 @@ from distinput.nest import Nest
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime import jobs
 from distinput.runtime.actors.collective import DEFAULT_BACKEND
-from distinput.runtime.actors.supervisor import MIN_START_SECONDS, Supervisor, new_client, remote_class
+from distinput.runtime.actors.placement import MIN_START_SECONDS, remote_class
+from distinput.runtime.actors.supervisor import Supervisor, new_client
 from distinput.runtime.client.handle import Handle
 from distinput.runtime.client.reader import end_readings
 from distinput.runtime.cluster import embedded
 from distinput.runtime.dataset import DistributedDataset, Owner
+from distinput.runtime.leases import Lease
 from distinput.runtime.replicas import reductions
 from distinput.runtime.replicas.actor import Replica
 from distinput.runtime.replicas.group import Replicas
@@ -35,13 +39,11 @@ _RESERVED_OPTIONS = {"name", "namespace", "lifetime", "max_restarts", "max_task_
 class Strategy:
     """Workers that feed replicas. It joins the running Ray, or the one in `RAY_ADDRESS`, or starts its own.
 
-    Use it as a context manager, or call `close()`.
+    Use it as a context manager, or call `close()`. One that is dropped, with its datasets, is closed too.
     """
 
     _supervisor: Supervisor
     _replicas: Replicas
-    _undo: ExitStack
-    _pid: int
 
     def __init__(
         self,
@@ -76,7 +78,6 @@ class Strategy:
                 f"replica_nodes must hold a Ray node id for each of {self.num_replicas} replicas."
             )
 
-        self._pid = os.getpid()
         with ExitStack() as undo:
             embedded.acquire(max(timeout, MIN_START_SECONDS))
             undo.callback(embedded.release)
@@ -88,14 +89,13 @@ class Strategy:
             undo.callback(self._replicas.close)
             undo.callback(end_readings, client.name)
             undo.callback(setattr, client, "failure", DistinputError(CLOSED))
-            if (
-                for_replicas
-            ):  # Otherwise it is known where they would be, and they start with the first `run`.
+            # Without options, it is known where replicas would be, and they start with the first `run`.
+            if for_replicas:
                 self._replicas.start()
             self._supervisor.start(Layout(Method.ROWS, self._groups), self._replicas.nodes, for_workers)
             undo.callback(self._supervisor.update_schedules)  # so that `state_dict()` is right afterwards too
-            self._undo = undo.pop_all()
-        atexit.register(self.close)
+            self._closer = _Closer(undo.pop_all())
+        self._lease = Lease(partial(self._supervisor.soon, self._closer.close_beside))
 
     def distribute_dataset(
         self,
@@ -153,9 +153,7 @@ class Strategy:
 
     def close(self) -> None:
         """End the actors, and the embedded Ray if no other strategy uses it."""
-        atexit.unregister(self.close)
-        if os.getpid() == self._pid:  # A forked child must leave its parent's actors alone.
-            self._undo.close()
+        self._closer.close()
 
     def __enter__(self) -> "Strategy":
         return self
@@ -172,7 +170,27 @@ class Strategy:
         return self._own(jobs.deal_elements(self._supervisor, dataset.plan, delivery))
 
     def _own(self, handle: Handle) -> DistributedDataset:
-        return DistributedDataset(handle, owner=Owner(self._supervisor, self._replicas))
+        return DistributedDataset(handle, owner=Owner(self._supervisor, self._replicas, self._lease))
+
+
+class _Closer:
+    """Closes a strategy once: when asked, when it is dropped, or at exit. It does not keep it alive."""
+
+    def __init__(self, undo: ExitStack):
+        self._undo = undo
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # A forked child must leave its parent's actors alone.
+            with self._lock:
+                self._undo.close()
+                atexit.unregister(self.close)
+
+    async def close_beside(self) -> None:
+        """For the supervisor's thread, which closing waits for."""
+        threading.Thread(target=self.close, name="distinput-close", daemon=True).start()
 
 
 def _one(element: Nest) -> int:

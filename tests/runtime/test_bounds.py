@@ -258,7 +258,7 @@ def test_a_trainer_that_outlives_the_embedded_ray_is_told_so():
 
 def test_a_replica_with_no_rows_makes_room_without_waiting_for_a_poll(ray_session):
     def never_poll(_):
-        sys.modules["distinput.runtime.actors.feeder"].POLL_SECONDS = 600
+        sys.modules["distinput.runtime.protocol.feeder"].POLL_SECONDS = 600
 
     def read_slowly(stream):
         return sum(time.sleep(0.005) or len(value) for value in stream)

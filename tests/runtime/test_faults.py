@@ -1,5 +1,6 @@
 """Deaths and stalls, with real kills."""
 
+import asyncio
 import logging
 import os
 import pickle
@@ -140,12 +141,12 @@ def test_where_a_run_ended_outlives_the_first_buffer(ray_session, monkeypatch, s
         list(islice(stream, steps))
         return stream.state_dict()
 
-    def slow_to_copy(client, method, *arguments, **options):
-        time.sleep(0.5 * (method == "changes"))
-        return ask(client, method, *arguments, **options)
+    async def slow_to_copy(host, role, number, method, *arguments):
+        await asyncio.sleep(0.5 * (method == "changes"))
+        return await call(host, role, number, method, *arguments)
 
-    ask = supervisor.Client.ask
-    monkeypatch.setattr(supervisor.Client, "ask", slow_to_copy)
+    call = supervisor.RayHost.call
+    monkeypatch.setattr(supervisor.RayHost, "call", slow_to_copy)
     with di.Strategy(2, 1) as strategy:
         leader = pid_of(strategy, "buffer", 0)
         dist = strategy.distribute_dataset(Dataset.range(100).batch(10))

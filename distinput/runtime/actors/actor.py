@@ -9,7 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from distinput.errors import DistinputError
 from distinput.runtime.actors.waiting import Signal
+from distinput.runtime.protocol.messages import DATASET_CLOSED
 from distinput.runtime.transport.client import Client, allow_blocking_calls
+from distinput.runtime.transport.failed import Failed
 from distinput.runtime.transport.local_calls import Listener
 
 Actor = TypeVar("Actor")
@@ -17,7 +19,7 @@ State = TypeVar("State")
 
 
 def returns_errors(actor_class: type[Actor]) -> type[Actor]:
-    """Makes an actor's methods return our errors, for `Client` to raise.
+    """Makes an actor's methods return their errors as `Failed`, for the caller to raise.
 
     Ray prints a raised error that nobody has asked for, and many calls are left unanswered on purpose.
     """
@@ -28,7 +30,9 @@ def returns_errors(actor_class: type[Actor]) -> type[Actor]:
             try:
                 return await method(*arguments, **keywords)
             except DistinputError as error:
-                return error.with_traceback(None)
+                return Failed(error.with_traceback(None))
+            except Exception as error:
+                return Failed.of(error, actor_class.__name__)
 
         return wrapper
 
@@ -40,6 +44,7 @@ def returns_errors(actor_class: type[Actor]) -> type[Actor]:
 
 class Restartable(Generic[State]):
     role: str
+    _restore: Callable[..., Awaitable[None]]
 
     def __init__(self, client: Client, number: int):
         allow_blocking_calls()
@@ -53,16 +58,24 @@ class Restartable(Generic[State]):
         self._changed = Signal()
 
     async def watch(self, life: str) -> str:
-        """Returns only in another life. The driver keeps this call open, and so learns of a death."""
+        """Returns only in another life. The supervisor keeps this call open, and so learns of a death."""
         if life == self._life:
             await asyncio.Future()
         return self._life
 
+    async def restore(self, life: str | None, *arguments: Any) -> str:
+        """Take up the jobs again, unless the call was meant for an earlier life. Returns this life."""
+        if life in (None, self._life) and not self._listener:
+            await self._restore(*arguments)
+            self._listener = self._listener or self._client.listen(self, self.role, self._number)
+            self._changed.notify()
+        return self._life
+
     async def ready(self) -> None:
-        await self._changed.until(lambda: self._listener)
+        await self._changed.until(lambda: self._listener or self._client.failure)
 
     async def _install_once(self, job: str, install: Callable[[], Awaitable[None]]) -> None:
-        """The driver may ask twice: for a new job, and to restore all jobs."""
+        """The supervisor may ask twice: for a new job, and to restore all jobs."""
         if job not in self._installing:
             self._installing[job] = asyncio.ensure_future(install())
         await self._installing[job]
@@ -72,15 +85,10 @@ class Restartable(Generic[State]):
             await asyncio.wait([installing])
         return self._jobs.pop(job, None)
 
-    def _finish_restoring(self) -> str:
-        self._listener = self._listener or self._client.listen(self, self.role, self._number)
-        self._changed.notify()
-        return self._life
-
     async def _job(self, job: str) -> State:
         if not self._listener:
             await self.ready()
         self._client.check()
         if job not in self._jobs:
-            raise DistinputError("The distributed dataset is closed.")
+            raise DistinputError(DATASET_CLOSED)
         return self._jobs[job]

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import ipaddress
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -14,10 +15,14 @@ from typing import Any
 import numpy as np
 import ray
 
+from distinput.runtime.protocol.agreement import Share
+from distinput.runtime.protocol.hub import Key
+from distinput.runtime.protocol.track import Notes
+
 DEFAULT_BACKEND = "DISTINPUT"
 _IMPORT_LOCK = threading.Lock()
 
-Exchange = Callable[[tuple[float, int], np.ndarray], np.ndarray]
+Meet = Callable[[Key, Share], Share]  # with the other buffers, at the coordinator
 
 
 class Collective:
@@ -34,10 +39,9 @@ class Collective:
 
     @property
     def can_give_up(self) -> bool:
-        """Whether a pending all-reduce ends when its incarnation does. If not, all must join every one."""
         return self._backend == DEFAULT_BACKEND
 
-    async def join(self, exchange: Exchange, timeout: float) -> None:
+    async def join(self, meet: Meet, timeout: float) -> None:
         def join() -> None:
             with _IMPORT_LOCK:
                 self._api = _library(self._backend == DEFAULT_BACKEND)
@@ -47,21 +51,35 @@ class Collective:
                 self.size, self.rank, self._backend, self._name, int(timeout * 1000)
             )
             self._group = self._api.get_group_handle(self._name)
-            self._group.exchange = exchange
+            self._group.meet = meet
 
         if self.size > 1:
             await asyncio.wrap_future(self._thread.submit(join))
 
-    async def sum(self, vector: np.ndarray, incarnation: int) -> np.ndarray:
-        if self.size > 1:
-            self._group.incarnation = incarnation
-            await asyncio.wrap_future(self._thread.submit(self._api.allreduce, vector, self._name))
-        return vector
+    async def all_reduce(self, key: Key, share: Share) -> Share:
+        if self.size == 1:
+            return share
+        return await asyncio.wrap_future(self._thread.submit(self._all_reduce, key, *share))
 
     def leave(self) -> None:
         if self._group:
             self._thread.submit(self._api.destroy_collective_group, self._name)
         self._thread.shutdown(wait=False)
+
+    def _all_reduce(self, key: Key, vector: np.ndarray, notes: list[Notes]) -> Share:
+        self._group.key, self._group.notes = key, notes
+        self._api.allreduce(vector, self._name)
+        return vector, self._group.notes if self._backend == DEFAULT_BACKEND else self._all_gather(notes)
+
+    def _all_gather(self, notes: list[Notes]) -> list[Notes]:
+        own, lengths = pickle.dumps(notes), np.zeros(self.size, np.int64)
+        lengths[self.rank] = len(own)
+        self._api.allreduce(lengths, self._name)
+        gathered = list(np.zeros((self.size, lengths.max()), np.uint8))
+        self._api.allgather(
+            gathered, np.frombuffer(bytearray(own.ljust(lengths.max())), np.uint8), self._name
+        )
+        return [each for pickled in gathered for each in pickle.loads(pickled.tobytes())]
 
 
 def _keep_gloo_private(name: str, rank: int, size: int) -> None:
@@ -87,11 +105,11 @@ def _library(own_backend: bool) -> Any:
             del sys.modules[name]
 
     class HubGroup(BaseGroup):
-        """Sums through the first member. Keyed by incarnation, so a restarted member just joins the next."""
+        """Sums at the coordinator. Rounds are keyed by incarnation, so a restarted buffer joins the next."""
 
-        exchange: Exchange
-        incarnation = 0
-        _key = (0, 0)
+        meet: Meet
+        key: Key
+        notes: list[Notes]  # This member's go with its vector, and all members' come back with the sum.
 
         @classmethod
         def backend(cls) -> str:
@@ -102,8 +120,7 @@ def _library(own_backend: bool) -> Any:
             return True
 
         def allreduce(self, tensors: Any, allreduce_options: Any = None) -> None:
-            self._key = (self.incarnation, self._key[1] + 1 if self._key[0] == self.incarnation else 0)
-            tensors[0][...] = self.exchange(self._key, tensors[0])
+            tensors[0][...], self.notes = self.meet(self.key, (tensors[0], self.notes))
 
         def _unsupported(self, *arguments: Any, **keywords: Any) -> None:
             raise NotImplementedError("This backend only sums.")

@@ -191,7 +191,7 @@ class Shard:
             self._largest = max(self._largest * 7 // 8, chunk.nbytes)
             is_urgent = chunk.stop == NEVER or chunk.error or self._ready_bytes >= self._budget * _SEND_AT
             self._serial += 1
-            if (due := monotonic() + (0 if is_urgent else linger(self._ordered_at))) < self._due:
+            if (due := monotonic() + (0 if is_urgent else linger(self._serial - 1))) < self._due:
                 self._due = due
                 self._loop.call_soon_threadsafe(self._produced.notify)
 

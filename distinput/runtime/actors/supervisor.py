@@ -1,96 +1,46 @@
-"""A strategy's workers and buffers: placing them, giving them jobs, and bringing them back when they die."""
+"""A strategy's workers and buffers: starting them, giving them jobs, and a thread that brings them back."""
 
-import functools
+import asyncio
 import logging
 import operator
 import secrets
 import threading
-import time
-import weakref
-from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayActorError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distinput.errors import DistinputError, WorkerError
 from distinput.pipeline.core.node import function_name
 from distinput.runtime.actors.buffer import DeviceBuffer
 from distinput.runtime.actors.collective import DEFAULT_BACKEND
+from distinput.runtime.actors.placement import (
+    MIN_START_SECONDS,
+    actor_options,
+    remote_class,
+    start_grace,
+    unscheduled,
+)
+from distinput.runtime.actors.waiting import RayHost
 from distinput.runtime.actors.worker import Built, InputWorker
 from distinput.runtime.cluster import embedded
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.protocol.messages import NEVER, Job, Recipe
+from distinput.runtime.protocol.recovery import Installed, Member, Recovery
 from distinput.runtime.protocol.schedule import Schedule
 from distinput.runtime.settings import Settings
-from distinput.runtime.transport.client import RETRY_SECONDS, Call, Cancelled, Client, answers
+from distinput.runtime.transport.client import ANSWER_SECONDS, Call, Client, answers
 from distinput.sharding.timetable import Layout
 
 logger = logging.getLogger("distinput")
-
-_PLACING_OPTIONS = {"resources", "num_gpus", "accelerator_type", "label_selector", "placement_group"}
-_RESOURCE_OPTIONS = ("num_cpus", "memory", *sorted(_PLACING_OPTIONS))
-_MAX_CONCURRENT_CALLS = 100_000
-MIN_START_SECONDS = 30.0  # for processes to start and import, however short the timeout for a step
-
-remote_class: Any = functools.cache(ray.remote)
-
-
-def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
-    """Ray's options for an actor that sits on `node`, unless the user's `options` place it.
-
-    It takes no CPU slot: trainers that hold them all would wait for ever for its input.
-    """
-    placed: Any = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
-    if _PLACING_OPTIONS & options.keys():
-        placed = "DEFAULT" if "placement_group" in options else "SPREAD"
-    defaults = {"num_cpus": 0, "scheduling_strategy": placed, "enable_task_events": False}
-    # Ray puts an actor that asks for nothing on a random node. A bundle may have no memory to ask for.
-    if "placement_group" not in options and not hasattr(
-        options.get("scheduling_strategy"), "placement_group"
-    ):
-        defaults["memory"] = 1
-    return defaults | options | {"max_concurrency": _MAX_CONCURRENT_CALLS}
-
-
-def start_grace(options: dict[str, Any]) -> float:
-    """An actor that asks for nothing is sure to be scheduled, so a short timeout is not held against it."""
-    return 0.0 if any(map(options.get, (*_RESOURCE_OPTIONS, "scheduling_strategy"))) else MIN_START_SECONDS
-
-
-def unscheduled(names: Sequence[str], options: dict[str, Any]) -> str:
-    asked = {name: options[name] for name in _RESOURCE_OPTIONS if options.get(name)}
-    if not asked:
-        return f"{', '.join(names)} to start"
-    free = {
-        name: amount for name, amount in ray.available_resources().items() if not name.startswith("node:")
-    }
-    return f"{', '.join(names)} to be scheduled. Each asks for {asked}, and the cluster has {free} free"
 
 
 def new_client(workers: int, buffers: int, timeout: float) -> Client:
     name = f"distinput-{secrets.token_hex(6)}"
     return Client(embedded.address(), name, workers, buffers, timeout, joined=True)
-
-
-@dataclass(eq=False)
-class Member:
-    role: str
-    number: int
-    handle: Any
-    max_restarts: float
-    life: str = ""
-    restarts: int = 0
-
-    def call(self, method: str, *arguments: Any) -> Call:
-        return functools.partial(getattr(self.handle, method).remote, *arguments)
-
-    def __str__(self) -> str:
-        return f"{self.role} {self.number}"
 
 
 @dataclass
@@ -112,30 +62,21 @@ class _Adopted:
         return Settings.adopt, (self.settings,)
 
 
-class Lease:
-    """Removes a job when nothing in this process can read it any more."""
-
-    def __init__(self, supervisor: "Supervisor", job: str):
-        self._finalizer = weakref.finalize(
-            self, supervisor.unwanted.append, job
-        )  # Ray must not be called from it.
-
-    def keep(self) -> None:
-        """A copy has left this process, so only `close()` can tell when the job is done."""
-        self._finalizer.detach()
-
-
 class Supervisor:
     def __init__(self, client: Client, backend: str, max_restarts: int):
         self.client = client
-        self.members: list[Member] = []
-        self.unwanted: deque[str] = deque()  # jobs for the supervisor to remove
         self._backend = backend
-        self._max_restarts = max_restarts
-        self._jobs: dict[str, tuple[Job, Any]] = {}
-        self._sources: dict[str, list[str]] = {}
-        self._schedules: dict[str, bytes] = {}
-        self._threads: list[threading.Thread] = []
+        self._max_restarts = NEVER if max_restarts < 0 else max_restarts
+        self._host = RayHost(client)
+        self._recovery = Recovery(self._host, self._report_restart)
+        self.members = self._recovery.members
+        self._handles: dict[Member, Any] = {}
+        self._sources: dict[str, list[str]] = {}  # of each job, to say what a dead worker was reading
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._run()), name="distinput-supervisor", daemon=True
+        )
 
     def start(self, layout: Layout, nodes: Sequence[str], worker_options: dict[str, Any]) -> None:
         """`nodes` has each replica's node."""
@@ -152,21 +93,21 @@ class Supervisor:
             workers = [str(member) for member in late if member.role == "worker"]
             return unscheduled(workers, worker_options) if workers else unscheduled(list(map(str, late)), {})
 
-        lives = self.client.get(
-            list(map(self._restore, self.members)), stalled, grace=start_grace(worker_options)
-        )
+        calls = [
+            self._call(each, "restore", *self._recovery.restore_arguments(each)) for each in self.members
+        ]
+        lives = self.client.get(calls, stalled, grace=start_grace(worker_options))
         for member, life in zip(self.members, lives, strict=True):
             member.life = life
         self.client.supervised = True
-        for name, work in {"supervisor": self._supervise, "schedules": self._save_schedules}.items():
-            self._threads.append(threading.Thread(target=work, name=f"distinput-{name}", daemon=True))
-            self._threads[-1].start()
+        self._thread.start()
+        self._loop.result()
 
     def install(self, job: Job, recipe: Recipe) -> list[Built | None]:
         """What each worker has built."""
         self.client.check()
         stored = ray.put(_WithSettings(Settings(), recipe))
-        self._jobs[job.id] = job, stored
+        self._recovery.jobs[job.id] = Installed(job, stored)
         nodes = () if callable(recipe.source) else recipe.source.walk()
         self._sources[job.id] = [node.describe() for node in nodes if not node.inputs]
         arguments = {"worker": (job, [stored]), "buffer": (job,)}
@@ -178,9 +119,11 @@ class Supervisor:
         try:
             if callable(recipe.source):
                 workers = self.members[: self.client.workers]
-                self.client.get([worker.call("load", [stored]) for worker in workers], stalled, grace=grace)
+                self.client.get(
+                    [self._call(each, "load", [stored]) for each in workers], stalled, grace=grace
+                )
                 stage, grace = function_name(recipe.source), 0
-            calls = [member.call("install", *arguments[member.role]) for member in self.members]
+            calls = [self._call(member, "install", *arguments[member.role]) for member in self.members]
             return self.client.get(calls, stalled, grace=grace)[: self.client.workers]
         except BaseException:
             self.remove(job.id)
@@ -188,116 +131,106 @@ class Supervisor:
 
     def schedule_of(self, job: Job) -> Schedule:
         """This process's copy, which may be a moment behind."""
-        return Schedule.of(job, self._schedules.get(job.id))
+        installed = self._recovery.jobs.get(job.id)
+        return Schedule.of(job, installed and installed.schedule)
 
     def update_schedules(self) -> None:
         """Wait for the copies to catch up, if the actors are still there."""
-        if ray.is_initialized():
-            with suppress(DistinputError):
+        if ray.is_initialized() and not self.client.failure:
+            try:
                 answers([self.client.call("buffer", 0, "saved")()])
+            except DistinputError:
+                return  # They have gone just now, and the copies are all that there is.
 
     def remove(self, job: str) -> None:
-        self._schedules.pop(job, None)
         self._sources.pop(job, None)
-        if self._jobs.pop(job, None) and not self.client.failure and ray.is_initialized():
+        if self._recovery.jobs.pop(job, None) and not self.client.failure and ray.is_initialized():
             for member in reversed(self.members):
-                member.handle.remove.remote(job)
+                self._call(member, "remove", job)()
+
+    def soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Have the supervisor's thread do `work`. Unlike a call to Ray, this is safe in a finalizer."""
+        if not self._closing.is_set():
+            self._loop.result().call_soon_threadsafe(lambda: self._host.spawn(work()))
 
     def close(self) -> None:
         """The client must have been failed first, so that nothing takes this for a death."""
-        members, self.members = self.members, []
         if ray.is_initialized():
-            for member in members:
-                ray.kill(member.handle)
-        for thread in self._threads:
-            thread.join()
-        self._jobs.clear()
+            for handle in self._handles.values():
+                ray.kill(handle)
+        if self._thread.is_alive():
+            self._loop.result().call_soon_threadsafe(self._closing.set)
+            self._thread.join()
+        self.members.clear()
+        self._handles.clear()
         self.client.handles.clear()
+        for installed in self._recovery.jobs.values():
+            installed.recipe = None  # The schedule stays, for `state_dict()`.
 
     def _add(
         self, role: str, number: int, actor_class: type, options: dict[str, Any], *arguments: Any
     ) -> None:
         # A member of any other backend's group cannot come back into it.
-        restarts = self._max_restarts if role == "worker" or self._backend == DEFAULT_BACKEND else 0
+        is_restorable = role == "worker" or self._backend == DEFAULT_BACKEND
+        member = Member(role, number, self._max_restarts if is_restorable else 0)
         name = self.client.actor_name(role, number)
-        options = options | {"name": name, "max_restarts": restarts}
-        handle = remote_class(actor_class).options(**options).remote(self.client, number, *arguments)
-        self.client.handles[name] = handle
-        self.members.append(Member(role, number, handle, NEVER if restarts < 0 else restarts))
+        # Ray would count all deaths, so the limit is kept here.
+        remote = remote_class(actor_class).options(**options, name=name, max_restarts=-1)
+        self._handles[member] = self.client.handles[name] = remote.remote(self.client, number, *arguments)
+        self.members.append(member)
 
-    def _restore(self, member: Member) -> Call:
-        def send() -> Any:
-            jobs = list(self._jobs.values())
-            if member.role == "worker":
-                return member.handle.restore.remote(jobs, member.restarts >= member.max_restarts)
-            saved = [(job, self._schedules.get(job.id)) for job, _ in jobs]
-            return member.handle.restore.remote(saved, member.restarts)
+    def _call(self, member: Member, method: str, *arguments: Any) -> Call:
+        return partial(getattr(self._handles[member], method).remote, *arguments)
 
-        return send
+    async def _run(self) -> None:
+        self._loop.set_result(asyncio.get_running_loop())
+        for work in (self._recovery.copy_schedules(), *map(self._supervise, self.members)):
+            self._host.spawn(self._guarded(work))
+        await self._closing.wait()
+        if (
+            self._host.tasks and ray.is_initialized()
+        ):  # Ray must have answered every call before it shuts down.
+            await asyncio.wait(self._host.tasks, timeout=ANSWER_SECONDS)
 
-    def _supervise(self) -> None:
-        pending: dict[Any, tuple[Member, Call]] = {}
+    async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
+        """Without the supervisor, the next death would be a hang. So its own failure is everybody's."""
+        try:
+            await work
+        except Exception as error:
+            self._fail(WorkerError(f"The actors can no longer be supervised: {error!r}"))
 
-        def send(member: Member, call: Call) -> None:
-            pending[call()] = member, call
+    async def _supervise(self, member: Member) -> None:
+        await self._recovery.supervise(member)
+        self._give_up(member)
 
-        with suppress(RayError, DistinputError):
-            for member in self.members:
-                send(member, member.call("watch", member.life))
-            while not self._has_ended():
-                while self.unwanted:
-                    self.remove(self.unwanted.popleft())
-                for ref in ray.wait(list(pending), timeout=0.1)[0]:
-                    member, call = pending.pop(ref)
-                    try:
-                        answer = ray.get(ref)
-                    except ActorUnavailableError:
-                        time.sleep(RETRY_SECONDS)
-                        send(member, call)
-                    except RayActorError as error:
-                        self._give_up(member, error)
-                    else:
-                        send(member, self._follow(member, answer))
+    def _report_restart(self, member: Member) -> None:
+        limit = "" if member.max_restarts == NEVER else f" of {member.max_restarts}"
+        logger.warning(
+            "%s died; resuming from what was consumed (restart %d%s).", member, member.streak, limit
+        )
+        Gauges(self.client.name, str(member)).record_restarts(member.restarts)
 
-    def _save_schedules(self) -> None:
-        life, version = "", 0
-        with suppress(RayError, DistinputError, Cancelled):
-            while not self._has_ended():
-                life, version, changed = self.client.ask("changes", life, version, cancelled=self._has_ended)
-                self._schedules.update({job: each for job, each in changed.items() if job in self._jobs})
-
-    def _has_ended(self) -> bool:
-        return self.client.failure is not None or not ray.is_initialized()
-
-    def _follow(self, member: Member, life: str) -> Call:
-        """Act on a member's answer, and return the next call to it."""
-        if life != member.life:
-            member.life = life
-            member.restarts += 1
-            limit = "" if member.max_restarts == NEVER else f" of {member.max_restarts}"
-            logger.warning(
-                "%s died; resuming from what was consumed (restart %d%s).", member, member.restarts, limit
-            )
-            Gauges(self.client.name, str(member)).record_restarts(member.restarts)
-            return self._restore(member)
-        # It has been restored. If the first buffer is down and misses this, its own return will do it.
-        for job in list(self._jobs):
-            self.client.actor("buffer", 0).reset.remote(job, NEVER)
-        return member.call("watch", life)
-
-    def _give_up(self, member: Member, error: RayActorError) -> None:
-        if self.client.failure:
+    def _give_up(self, member: Member) -> None:
+        if self.client.failure or not ray.is_initialized():
             return
-        buffers = [each.handle for each in self.members if each.role == "buffer" and each is not member]
         reading = ""
         if member.role == "worker":
-            files = answers([buffer.file_of.remote(member.number) for buffer in buffers])
-            reading = next((f" It was reading {file}." for file in files if file), "")
-            if not reading:
-                sources = [source for each in list(self._sources.values()) for source in each]
-                reading = f" It was reading {' and '.join(dict.fromkeys(sources))}." if sources else ""
-        failure = WorkerError(
-            f"{member} died, and its {member.max_restarts} restarts are used up.{reading}\n\n{error}"
+            files = list(filter(None, self._tell_buffers("file_of", member.number)))[:1]
+            sources = files or [source for each in list(self._sources.values()) for source in each]
+            reading = f" It was reading {' and '.join(dict.fromkeys(sources))}." if sources else ""
+        used_up = f"its {member.max_restarts} restarts are used up" + " without progress" * bool(
+            member.max_restarts
         )
-        answers([buffer.fail.remote(failure) for buffer in buffers])
+        self._fail(WorkerError(f"{member} died, and {used_up}.{reading}\n\n{member.cause}"))
+        if member.role == "worker":  # A buffer stays, to tell readers why.
+            ray.kill(self._handles[member])
+
+    def _fail(self, failure: WorkerError) -> None:
+        if not self.client.failure and ray.is_initialized():
+            self._tell_buffers("fail", failure)
         self.client.failure = self.client.failure or failure
+
+    def _tell_buffers(self, method: str, argument: Any) -> list[Any]:
+        return answers(
+            [self._call(each, method, argument)() for each in self.members if each.role == "buffer"]
+        )

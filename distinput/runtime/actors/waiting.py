@@ -1,10 +1,15 @@
-"""Waiting inside an actor's event loop."""
+"""Running the protocol on an event loop, with calls through Ray."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from distinput.errors import DistinputError, StallError
+import ray
+from ray.exceptions import RayActorError
+
+from distinput.runtime.protocol.host import Gone, Host, Unreachable
+from distinput.runtime.transport.client import LOST_CALL, Client
+from distinput.runtime.transport.failed import raised
 
 
 class Signal:
@@ -35,56 +40,30 @@ class Signal:
         return result
 
 
-class Superseded(DistinputError):
-    """The exchange belongs to a generation that has been given up."""
+class RayHost(Host):
+    def __init__(self, client: Client):
+        self.workers, self.buffers = client.workers, client.buffers
+        self.tasks: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
+        self._client = client
 
+    def signal(self) -> Signal:
+        return Signal()
 
-class Hub:
-    """Where the members of an all-reduce meet. Giving a value again is harmless, so calls can be retried."""
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
 
-    def __init__(self, members: int, role: str):
-        self._members = members
-        self._role = role
-        self._generation = 0.0
-        self._values: dict[tuple[float, int], dict[int, Any]] = {}
-        self._results: dict[tuple[float, int], Any] = {}
-        self._changed = Signal()
-
-    def supersede(self, generation: float) -> None:
-        """Give up the exchanges of all earlier generations."""
-        if generation > self._generation:
-            self._generation, self._values = generation, {}
-            self._changed.notify()
-
-    async def exchange(
-        self,
-        key: tuple[float, int],
-        member: int,
-        value: Any,
-        combine: Callable[[Sequence[Any]], Any],
-        timeout: float | None = None,
-    ) -> Any:
-        """`combine` of every member's value for `key`, a generation and a serial number."""
-        self.supersede(key[0])
-        if key[0] == self._generation and key not in self._results:
-            values = self._values.setdefault(key, {})
-            values[member] = value
-            if len(values) == self._members:
-                del self._values[key]
-                try:
-                    result = combine([values[each] for each in range(self._members)])
-                except Exception as error:
-                    result = error
-                # All members are here, so they have the result before this one; a slow waiter may not yet.
-                self._results = dict(list(self._results.items())[-1:]) | {key: result}
-                self._changed.notify()
-        if not await self._changed.until(lambda: key in self._results or key[0] < self._generation, timeout):
-            absent = [
-                f"{self._role} {each}" for each in range(self._members) if each not in self._values[key]
-            ]
-            raise StallError(f"all_reduce waited {timeout:g} s for {', '.join(absent)}.")
-        if key not in self._results:
-            raise Superseded("all_reduce was given up, because another replica failed.")
-        if isinstance(result := self._results[key], Exception):
-            raise result
-        return result
+    async def call(self, role: str, number: int, method: str, *arguments: Any) -> Any:
+        if self._client.failure or not ray.is_initialized():
+            raise Gone
+        try:
+            if method == "watch":  # Only Ray's error says why an actor died.
+                reply = await self._client.actor(role, number).watch.remote(*arguments)
+            else:
+                reply = await self._client.call(role, number, method, *arguments)()
+        except LOST_CALL as error:
+            raise Unreachable(str(error)) from None
+        except RayActorError as error:
+            raise Gone(str(error)) from None
+        return raised(reply)

@@ -76,10 +76,9 @@ class InputWorker(Restartable[Installed]):
         # A shard that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
 
-    async def restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> str:
+    async def _restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> None:
         self._last_life = last_life
         await asyncio.gather(*(self.install(job, [recipe]) for job, recipe in jobs), return_exceptions=True)
-        return self._finish_restoring()
 
     async def load(self, recipe: list[Any]) -> None:
         """Import what the recipe needs, which may be slow without being stuck."""

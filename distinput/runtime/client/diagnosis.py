@@ -1,8 +1,8 @@
 """Asking the actors whom a stalled reader is waiting for."""
 
-from distinput.runtime.actors.feeder import BufferStatus
 from distinput.runtime.actors.worker import WorkerStatus
 from distinput.runtime.client.handle import Handle
+from distinput.runtime.protocol.feeder import BufferStatus
 from distinput.runtime.protocol.schedule import name_of
 from distinput.runtime.transport.client import answers
 

@@ -52,7 +52,7 @@ class Handle:
                 late = f"worker {number}, which is making a first element to learn element_spec"
                 stalled = None if cancelled else lambda _, late=late: late
                 [spec] = self.client.get(
-                    [self.client.call("worker", number, "spec", self.job.id)], stalled, cancelled or bool
+                    [self.client.call("worker", number, "spec", self.job.id)], stalled, cancelled
                 )
                 if spec is not None:
                     break

@@ -70,11 +70,11 @@ class Loader:
         self.pins = _Pins()
         self.step_type: Callable[..., PerReplica] = PerReplica  # quicker, until values are parked
 
-    def load(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
+    def load(self, parts: Sequence[Part], cancelled: Callable[[], bool] | None) -> list[list[Nest] | None]:
         """Each part's values, or `None` if it went with its worker."""
         return [values for values, _ in self._unpack(parts, cancelled)]
 
-    def park(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[list[Nest] | None]:
+    def park(self, parts: Sequence[Part], cancelled: Callable[[], bool] | None) -> list[list[Nest] | None]:
         """Like `load`, but large values are `Parked` in their slots, where `run` can leave them."""
         loaded = []
         for part, (values, memory) in zip(parts, self._unpack(parts, cancelled), strict=True):
@@ -84,7 +84,9 @@ class Loader:
             loaded.append(values)
         return loaded
 
-    def _unpack(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> Iterator[tuple[Any, Any]]:
+    def _unpack(
+        self, parts: Sequence[Part], cancelled: Callable[[], bool] | None
+    ) -> Iterator[tuple[Any, Any]]:
         """Each part's values, and the memory that they are views of, if they are."""
         for part, memory in zip(parts, self._open(parts, cancelled), strict=True):
             if memory is None:
@@ -95,7 +97,7 @@ class Loader:
                 self.pins.add(part.last, memory)
                 yield unpack(memory), memory
 
-    def _open(self, parts: Sequence[Part], cancelled: Callable[[], bool]) -> list[Any]:
+    def _open(self, parts: Sequence[Part], cancelled: Callable[[], bool] | None) -> list[Any]:
         regions, node = [part.region for part in parts], ray.get_runtime_context().get_node_id()
         memories = [open_region(r, partial(self.release, r)) if r.node == node else None for r in regions]
         far = defaultdict(list)

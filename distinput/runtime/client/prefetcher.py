@@ -6,21 +6,15 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ray.exceptions import RayError
-
 from distinput.errors import DistinputError
 from distinput.runtime.client.assembly import Assembler, Assignment, Lost, Segment
+from distinput.runtime.protocol.fetcher import Fetcher
 from distinput.runtime.protocol.messages import (
     NEVER,
     POLL_SECONDS,
-    Ending,
-    Fetch,
-    Missing,
     Order,
     Served,
-    Stop,
     Timing,
-    identity,
 )
 from distinput.runtime.transport.client import Call, Cancelled
 
@@ -34,14 +28,15 @@ class Prefetcher:
         self._assignment = assignment
         self._client, self._job = assignment.handle.client, assignment.handle.job
         self._timing = timing
-        self._layout = assignment.handle.layout_of(assignment.start)
-        self._workers: dict[int, set[int]] = {}  # behind each buffer that is read from
-        for route in self._layout.routes:
-            if assignment.reader is None or assignment.reader[0] in route.replicas:
-                self._workers.setdefault(route.group, set()).add(route.shard % self._client.workers)
+        handle, reader, iteration, start = assignment[:4]
+        layout = handle.layout_of(start)
+        self._fetcher = Fetcher(self._job.id, reader, iteration, start, layout)
+        self._workers = {  # behind each buffer that is read from
+            group: {shard % self._client.workers for shard in shards}
+            for group, shards in self._fetcher.shards.items()
+        }
         self._budget = self._job.buffer_bytes * sum(map(len, self._workers.values()))
-        self._assembler = Assembler(assignment, self._layout, self.stopped)
-        self._incarnation = 0
+        self._assembler = Assembler(assignment, layout, self.stopped)
         self._consumed = assignment.start.step
         self._untold_bytes = 0  # consumed since the buffers last heard
         self._spent: list[Any] = []  # for this thread to free, which takes a while
@@ -53,7 +48,9 @@ class Prefetcher:
         self._consumed = segment.steps[-1]
         self._untold_bytes += segment.nbytes
         self._spent.append(segment.items)
-        if self.segments.empty() and not segment.ending:  # The thread is busy, and the consumer is not.
+        if (
+            self.segments.empty() and not segment.ending
+        ):  # The consumer is about to wait, so it has time to send.
             self._make_room()
 
     def wake(self) -> None:
@@ -96,7 +93,7 @@ class Prefetcher:
         self._assembler.loaded.clear()
         self._assignment.loader.pins.pass_step(NEVER)
         if self._farewell:
-            with suppress(DistinputError, RayError):
+            with suppress(DistinputError):  # The reader's next call says how it left, if there is one.
                 self._farewell()
 
     def _wait(self) -> None:
@@ -105,14 +102,14 @@ class Prefetcher:
             try:
                 self._wake.get(timeout=POLL_SECONDS)
             except Empty:
-                self.acknowledge()  # A buffer that has been restarted does not know.
+                self.acknowledge()  # A restarted buffer does not know what has been consumed.
             else:
                 if not self.stopped():
                     return self._make_room()
         raise Cancelled
 
     def _fetch_all(self) -> Iterator[Segment]:
-        reader, iteration, start = self._assignment.reader, self._assignment.iteration, self._assignment.start
+        fetcher = self._fetcher
         while not self.stopped():
             position = self._assembler.position
             replies = self._client.get(self._request(position.step), None, self.stopped)
@@ -124,28 +121,22 @@ class Prefetcher:
                         if segment.ending:
                             return
                 except Lost as lost:
-                    self._incarnation = self._ask("reset", lost.incarnation)
+                    fetcher.hear(self._ask("reset", lost.incarnation))
                 continue
-            answer = next((each for kind in (Stop, Missing) for each in replies if type(each) is kind), None)
-            if isinstance(answer, Missing):
-                answer = self._ask(
-                    "demand", reader, Order(answer.incarnation, iteration, start, position, self._layout)
-                )
-            if isinstance(answer, Stop):
-                ending = Ending(position.step, answer.error(start.epoch), left=True)
-                yield Segment([], [position.step], position, [], ending=ending)
+            obstacle = fetcher.obstacle(replies, position)
+            if isinstance(obstacle, Order):
+                obstacle = fetcher.hear(self._ask("demand", self._assignment.reader, obstacle))
+            if obstacle:
+                yield Segment([], [position.step], position, [], ending=obstacle)
                 return
-            self._incarnation = answer or self._incarnation
 
     def _request(self, step: int | None) -> list[Call]:
         consumed, self._untold_bytes = self._consumed, 0
-        with suppress(IndexError):  # Both threads may be here.
+        with suppress(IndexError):  # The consumer's thread may be emptying the list too.
             while True:
                 self._spent.pop().clear()  # so that its slots are known to be free with the same message
         own, timing, calls = self._assignment, self._timing(), []
-        fetch = Fetch(
-            self._job.id, own.reader, own.iteration, identity(own.start), consumed, step, self._incarnation
-        )
+        fetch = self._fetcher.request(consumed, step)
         for group, workers in self._workers.items():
             calls.append(
                 self._client.call("buffer", group, "fetch", fetch, own.loader.released(workers), timing)
@@ -154,4 +145,4 @@ class Prefetcher:
         return calls
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        return self._client.ask(method, self._job.id, *arguments, cancelled=self.stopped)
+        return self._client.coordinate(self._job.id, method, *arguments, cancelled=self.stopped)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import threading
 import weakref
 from contextlib import suppress
@@ -17,6 +18,7 @@ from distinput.runtime.client.assembly import Assignment, Segment
 from distinput.runtime.client.prefetcher import Prefetcher
 from distinput.runtime.protocol.messages import Timing
 from distinput.runtime.protocol.schedule import Exit
+from distinput.runtime.transport.client import FORKED
 from distinput.threads import receive
 
 logger = logging.getLogger("distinput")
@@ -32,6 +34,7 @@ class Reading:
         self.exit: Exit | None = None
         self.source_closed = False
         self._is_confirmed = False
+        self._pid = os.getpid()
         self._reader = assignment.reader
         self._start = start
         self._segment = Segment([], [start.step], start, [])
@@ -65,15 +68,16 @@ class Reading:
 
     def close(self) -> None:
         """Leave the iteration where it is. Safe in any thread, and in a finalizer."""
-        self._leave(finished=False)
+        if os.getpid() == self._pid:  # In a forked child, the lock may be held by a thread that is not there.
+            self._leave(finished=False)
 
     def confirm_exit(self) -> None:
-        """Make sure that the driver has it, for a reader that may not be there to tell a new buffer."""
+        """Make sure that the driver has it, for a reader that may not be there to tell a new coordinator."""
         if self.exit and not self._is_confirmed:
             self._is_confirmed = True
             self.prefetcher.thread.join()
-            with suppress(DistinputError):
-                self.handle.client.ask("confirm", self.handle.job.id, self._reader, self.exit)
+            with suppress(DistinputError):  # A job that is closed or has failed has no next iteration.
+                self.handle.client.coordinate(self.handle.job.id, "confirm", self._reader, self.exit)
 
     def unreported(self) -> Timing:
         with self._lock:
@@ -89,14 +93,16 @@ class Reading:
 
     def _refill(self) -> None:
         start = perf_counter()
+        if os.getpid() != self._pid:
+            raise DistinputError(FORKED)
         try:
             while not self.exit:
                 self.prefetcher.finished(self._segment)
                 self._segment = self._segment._replace(items=[], nbytes=0)
                 if ending := self._segment.ending:
-                    if ending.error:
+                    if error := ending.error_in(self._start.epoch):
                         # A traceback on the one kept here would hold the iterator.
-                        raise copy.copy(ending.error)
+                        raise copy.copy(error)
                     self._finish()
                 else:
                     self._next_segment(start)
@@ -133,9 +139,11 @@ class Reading:
     def _finish(self) -> None:
         if self._reader:  # Steps that were fetched early may lie past where another replica has left since.
             exit = Exit(self.iteration, self._start, None)
-            stop = self.handle.client.ask("leave", self.handle.job.id, self._reader, exit, self.unreported())
+            stop = self.handle.client.coordinate(
+                self.handle.job.id, "leave", self._reader, exit, self.unreported()
+            )
             if stop and stop.step <= self._last:
-                raise stop.error(self._start.epoch)
+                raise stop.error_in(self._start.epoch)
         if self._dropped:
             logger.warning('remainder="drop" left out %d rows of epoch %d.', self._dropped, self._start.epoch)
         self._leave(finished=True)
@@ -157,7 +165,7 @@ class Reading:
                 segments.get()
             segments.put(None)
             if exit.position or not self._reader:
-                client.ask("leave", job, self._reader, exit, self.unreported())
+                client.coordinate(job, "leave", self._reader, exit, self.unreported())
 
         segments.put(None)
         self.prefetcher.stop(farewell)

@@ -8,7 +8,6 @@ keep nothing that cannot be made again: after a death, readers ask for a new inc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,8 @@ Release = tuple[int, str, int | None]  # a worker, one use of a slot, and which 
 
 POLL_SECONDS = 1.0
 NEVER = math.inf
+NEWER_ITERATOR = "a newer iterator"
+DATASET_CLOSED = "The distributed dataset is closed."
 _MAX_LINGER_SECONDS = 0.15
 
 
@@ -55,15 +56,21 @@ class Order(NamedTuple):
     layout: Layout | None = None
 
 
-class Stop(NamedTuple):
-    step: int
-    who: str | None = None  # `None` if a newer iterator has ended the iteration
+class Ending(NamedTuple):
+    """Why an iteration has no steps from `step` on: it is complete, or it failed, or it was left."""
 
-    def error(self, epoch: int) -> DistinputError:
-        if self.who is None:
-            return DistinputError(f"Epoch {epoch} was left, and ended by a newer iterator.")
+    step: float
+    error: DistinputError | None = None
+    left_by: str | None = None
+
+    def error_in(self, epoch: int) -> DistinputError | None:
+        """What to raise at `step`, unless the iteration is complete."""
+        if self.left_by is None:
+            return self.error
+        if self.left_by == NEWER_ITERATOR:
+            return DistinputError(f"Epoch {epoch} was left, and ended by {NEWER_ITERATOR}.")
         return DistinputError(
-            f"{self.who} left epoch {epoch} at step {self.step}, so no replica can read past that step. "
+            f"{self.left_by} left epoch {epoch} at step {self.step}, so no replica can read past that step. "
             "All replicas must leave a loop at the same step."
         )
 
@@ -75,10 +82,10 @@ class News:
     version: int = 0
     begun: int = 0  # how many iterations
     oldest: int = 0  # Nobody may read the iterations before this one.
-    stops: dict[int, Stop] = field(default_factory=dict)  # where iterations were left
+    stops: dict[int, Ending] = field(default_factory=dict)  # where iterations were left
 
-    def stop(self, iteration: int) -> Stop | None:
-        return Stop(0) if iteration < self.oldest else self.stops.get(iteration)
+    def stop(self, iteration: int) -> Ending | None:
+        return Ending(0, left_by=NEWER_ITERATOR) if iteration < self.oldest else self.stops.get(iteration)
 
 
 class Region(NamedTuple):
@@ -127,7 +134,7 @@ class Terms(NamedTuple):
 
     first: float  # The iterations before this one have ended.
     begun: int  # It may run one iteration ahead of those that have begun.
-    stops: dict[int, int]  # where iterations were left
+    stops: dict[int, float]  # where iterations were left
 
     def wants(self, iteration: int, step: int) -> bool:
         return iteration >= self.first and step < self.stops.get(iteration, NEVER)
@@ -173,14 +180,6 @@ class Fetch(NamedTuple):
     incarnation: int  # Wait for at least this one.
 
 
-class Ending(NamedTuple):
-    """Why an iteration has no steps from `step` on: it is complete, or it failed, or a reader left it."""
-
-    step: float
-    error: DistinputError | None = None
-    left: bool = False
-
-
 class Served(NamedTuple):
     """The steps from the one that was asked for up to `stop`."""
 
@@ -198,9 +197,9 @@ class Missing(NamedTuple):
     incarnation: int
 
 
-def linger(ordered_at: float) -> float:
-    """How long steps may wait to share a message. It grows with the order's age: the first go at once."""
-    return min(_MAX_LINGER_SECONDS, (monotonic() - ordered_at) / 2)
+def linger(sent: int) -> float:
+    """How long steps may wait to share a message, after `sent` messages. The first few go almost at once."""
+    return min(_MAX_LINGER_SECONDS, 0.001 * (2 ** min(sent, 16) - 1))
 
 
 def identity(start: Position) -> Position:

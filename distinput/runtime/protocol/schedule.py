@@ -1,6 +1,6 @@
 """Which iteration each reader is in, and where each iteration starts.
 
-The first buffer keeps the schedule, and the driver a copy: it is the one thing that cannot be made
+The coordinator keeps the schedule, and the supervisor a copy: it is the one thing that cannot be made
 again after a death.
 """
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from distinput.errors import CheckpointError
 from distinput.pipeline.core.checkpoint import Position
-from distinput.runtime.protocol.messages import Job, News, Reader, Stop, identity
+from distinput.runtime.protocol.messages import Ending, Job, News, Reader, identity
 
 
 class Exit(NamedTuple):
@@ -44,11 +44,10 @@ class Schedule:
     version: int = 0
     floor: int = 0  # the next iteration of a reader that is not in `iterations`
     iterations: dict[Reader, int] = field(default_factory=dict)  # each reader's next
-    tokens: dict[Reader | None, str] = field(
-        default_factory=dict
-    )  # of the last `begin`, which may be retried
+    # Of each reader's last `begin`, which may be repeated.
+    tokens: dict[Reader | None, str] = field(default_factory=dict)
     exits: dict[Reader | None, int] = field(default_factory=dict)
-    stops: dict[int, Stop] = field(default_factory=dict)
+    stops: dict[int, Ending] = field(default_factory=dict)
     last_exit: Exit | None = None
 
     @classmethod
@@ -81,7 +80,7 @@ class Schedule:
                     and iteration > self.oldest
                     and self.exits.get(reader, -1) < iteration - 1
                 ):
-                    self._stop(iteration - 1, Stop(reached, name_of(reader)))
+                    self._stop(iteration - 1, Ending(reached, left_by=name_of(reader)))
                 self.iterations[reader] = iteration + 1
                 if len(self.iterations) == self.readers:
                     self._forget_before(min(self.iterations.values()) - 1)
@@ -91,7 +90,7 @@ class Schedule:
         return iteration, self.starts[iteration]
 
     def recall(self, reader: Reader | None, iteration: int, start: Position) -> None:
-        """`reader` has begun `iteration`, which this schedule missed if its buffer died just afterwards."""
+        """`reader` has begun `iteration`, which is news if the coordinator died just afterwards."""
         while (missed := self.next_iteration(reader)) <= iteration:
             self.starts[iteration] = start
             self.begin(reader, f"recalled {missed}", None)
@@ -102,7 +101,7 @@ class Schedule:
             return
         self.exits[reader] = exit.iteration
         if exit.position:
-            self._stop(exit.iteration, Stop(exit.position.step, name_of(reader)))
+            self._stop(exit.iteration, Ending(exit.position.step, left_by=name_of(reader)))
         if self.last_exit is None or _rank(exit) > _rank(self.last_exit):
             self.last_exit = exit
 
@@ -136,7 +135,7 @@ class Schedule:
             position = exit.position or self.start_of(iteration)
         return Consumed(iteration - 1, self.starts[iteration - 1], position)
 
-    def _stop(self, iteration: int, stop: Stop) -> None:
+    def _stop(self, iteration: int, stop: Ending) -> None:
         if iteration not in self.stops or stop.step < self.stops[iteration].step:
             self.stops[iteration] = stop
             self.version += 1

@@ -1,9 +1,9 @@
 """One job's state in one buffer: its iterations, how far each reader has got, and what it may be given."""
 
-from distinput.runtime.actors.waiting import Signal
 from distinput.runtime.protocol.messages import (
     NEVER,
     ChunkId,
+    Ending,
     Fetch,
     Job,
     Missing,
@@ -11,7 +11,6 @@ from distinput.runtime.protocol.messages import (
     Order,
     Reader,
     Served,
-    Stop,
     Terms,
     identity,
 )
@@ -25,7 +24,6 @@ class Timeline:
         self.job = job
         self.group = group
         self.order = Order(0)
-        self.changed = Signal()
         self.tracks: dict[int, Track] = {}
         self.current: Track | None = None  # whose steps are being agreed on
         self._news = News()
@@ -44,7 +42,6 @@ class Timeline:
                 order.iteration, identity(order.start), order.layout, self.group, order.position.step
             )
             self.current = self.tracks[order.iteration] = track
-        self.changed.notify()
 
     def hear(self, news: News) -> None:
         if news.version > self._news.version:
@@ -68,7 +65,7 @@ class Timeline:
                 self.tracks[later] = Track(later, start, self.job.layout, self.group, 0)
         return self.tracks.get(iteration)
 
-    def answer(self, request: Fetch, step: int) -> Served | Missing | Stop | None:
+    def answer(self, request: Fetch, step: int) -> Served | Missing | Ending | None:
         """What to tell a reader that wants `step`, or `None` if it has to wait."""
         if self.order.incarnation < request.incarnation:
             return None
@@ -81,7 +78,7 @@ class Timeline:
             return None if self._comes_later(request) else Missing(self.order.incarnation)
         if track.start != request.start or step < track.first:
             return Missing(self.order.incarnation)
-        if step < track.released or (track.ending and not track.ending.left):
+        if step < track.released or (track.ending and not track.ending.left_by):
             return track.serve(step, stop.step if stop else NEVER, request.reader and request.reader[0])
         # If another buffer has ended the iteration for a reader that left, the news is on its way.
         return (
@@ -159,4 +156,3 @@ class Timeline:
                 and (track.ending or iteration < self.order.iteration)
             ):
                 del self.tracks[iteration]
-        self.changed.notify()

@@ -90,7 +90,7 @@ class Track:
             if replica in (None, part.replica) and part.first < stop and part.last >= step
         ]
         snapshots = sorted(each for each in self.shared.snapshots if step <= each[0] < stop)
-        ending = self.ending if self.ending and stop >= self.ending.step and not self.ending.left else None
+        ending = self.ending if self.ending and stop >= self.ending.step and not self.ending.left_by else None
         return Served(stop, self.totals(step, stop), parts, snapshots, ending, sum(c.nbytes for c in chunks))
 
     def has_only_its_end_from(self, step: int) -> bool:
@@ -98,7 +98,7 @@ class Track:
         ending = self.ending
         return bool(
             ending
-            and not ending.left
+            and not ending.left_by
             and step >= self.first
             and not self.totals(step, self.released)[0].any()
         )

@@ -1,6 +1,7 @@
 """The actor behind `strategy.run`, and what a function can ask of it."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +16,16 @@ from distinput.errors import DistinputError
 from distinput.nest import Nest
 from distinput.pipeline.core.memory import size_of
 from distinput.ragged import Ragged
+from distinput.runtime import leases
 from distinput.runtime.actors.actor import returns_errors
-from distinput.runtime.actors.waiting import Hub
+from distinput.runtime.actors.waiting import Signal
 from distinput.runtime.client.parked import OutOfReach, Parked
 from distinput.runtime.client.parts import Loader
 from distinput.runtime.client.reader import all_reduce_seconds, readings
-from distinput.runtime.protocol.messages import Part
+from distinput.runtime.protocol.hub import Hub, Key
+from distinput.runtime.protocol.messages import POLL_SECONDS, Part
 from distinput.runtime.replicas import reductions
+from distinput.runtime.settings import Settings
 from distinput.runtime.transport.client import Client, allow_blocking_calls
 from distinput.runtime.transport.failed import Failed
 from distinput.runtime.transport.local_calls import Listener, small_pickle
@@ -46,7 +50,7 @@ class ReplicaContext:
         op, start = reductions.check_op(op), perf_counter()
         arrays = None if value is None else nest.map_leaves(reductions.to_numpy, value)
         try:
-            call = self._client.call("replica", 0, "exchange", self._key, self.replica_id, op, arrays)
+            call = self._client.call("replica", 0, "all_reduce", self._key, self.replica_id, op, arrays)
             [result] = self._client.get([call], lambda _: "replica 0, in all_reduce", grace=5.0, large=True)
         finally:
             all_reduce_seconds[0] += perf_counter() - start
@@ -84,7 +88,7 @@ class Replica:
         _context = ReplicaContext(client, number, count)
         self._context = _context
         self._client = client
-        self._hub = Hub(count, "replica")
+        self._hub = Hub(count, "replica", Signal())
         self._listener: Listener | None = None
         self._kept: dict[int, Outcome] = {}
         self._given_up = 0
@@ -96,9 +100,19 @@ class Replica:
         self._listener = self._listener or self._client.listen(self, "replica", self._context.replica_id)
         return ray.get_runtime_context().get_node_id()
 
+    async def adopt(self, settings: Settings) -> None:
+        await asyncio.to_thread(settings.adopt)  # A failed run may still hold the functions' thread.
+
+    async def let_go(self, job: str) -> None:
+        """Returns once no stream of `job` is left here. A function may have kept one for a later `run`."""
+        if leases.is_in_use(job):
+            gc.collect()
+        while leases.is_in_use(job):
+            await asyncio.sleep(POLL_SECONDS)
+
     async def run(
         self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool
-    ) -> Outcome | bytes | None:
+    ) -> Outcome | Failed | bytes | None:
         """A driver on this node may have called over a socket. It gets a pickle, or else asks for `kept`."""
         outcome = await asyncio.wrap_future(self._thread.submit(self._run, number, fn, args, kwargs, far))
         if far:
@@ -110,8 +124,8 @@ class Replica:
     async def kept(self, number: int) -> Outcome:
         return self._kept.pop(number)
 
-    async def exchange(self, key: tuple[int, int], member: int, op: str, value: Nest) -> Nest:
-        return await self._hub.exchange(key, member, (op, value), _combine, self._client.timeout)
+    async def all_reduce(self, key: Key, member: int, op: str, value: Nest) -> Nest:
+        return await self._hub.meet(key, member, (op, value), _combine, self._client.timeout)
 
     async def give_up(self, number: int) -> None:
         self._hub.supersede(number + 0.5)
@@ -120,10 +134,10 @@ class Replica:
 
     async def park(self, job: str, parts: list[Part]) -> list[Any]:
         """Keep values on this node for the driver. This actor is never restarted, so they last."""
-        loaded = await asyncio.to_thread(Loader(self._client, job, None).load, parts, bool)
+        loaded = await asyncio.to_thread(Loader(self._client, job, None).load, parts, None)
         return [None if values is None else ray.put(values) for values in loaded]
 
-    def _run(self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool) -> Outcome:
+    def _run(self, number: int, fn: Callable[..., Any], args: Any, kwargs: Any, far: bool) -> Any:
         self._context._key = (number, 0)
         try:
             args, kwargs = substitute((args, kwargs), _own)
@@ -135,7 +149,7 @@ class Replica:
         except BaseException as error:
             for reading in readings() - earlier:  # The traceback keeps their iterators alive.
                 reading.close()
-            return Failed.of(error, f"replica {self._context.replica_id}"), 0.0
+            return Failed.of(error, f"replica {self._context.replica_id}")
         finally:
             for reading in readings():
                 reading.confirm_exit()

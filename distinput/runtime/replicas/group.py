@@ -11,17 +11,21 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 
 from distinput.errors import DistinputError, WorkerError
-from distinput.runtime.actors.supervisor import actor_options, remote_class, start_grace, unscheduled
+from distinput.runtime import leases
+from distinput.runtime.actors.placement import actor_options, remote_class, start_grace, unscheduled
+from distinput.runtime.actors.waiting import RayHost
 from distinput.runtime.client.parked import OutOfReach, Parked, ParkedPerReplica, opened, unparked
 from distinput.runtime.client.parts import Loader
 from distinput.runtime.dataset import DistributedDataset
+from distinput.runtime.protocol.host import Gone, Unreachable
 from distinput.runtime.protocol.messages import Part
 from distinput.runtime.replicas.actor import Outcome, Replica, substitute
-from distinput.runtime.transport.client import ANSWER_SECONDS, CLOSED, Client, finished, result_of
-from distinput.runtime.transport.failed import Failed
+from distinput.runtime.settings import Settings
+from distinput.runtime.transport.client import ANSWER_SECONDS, CLOSED, Client, finished, reply_to
+from distinput.runtime.transport.failed import raised
 from distinput.runtime.transport.local_calls import ConnectionLost
 from distinput.values import PerReplica
 
@@ -31,10 +35,11 @@ class Replicas:
         self.nodes = list(nodes)
         self.seconds = [0.0] * count
         # A client of their own: once the input has failed, the user can still save what they hold.
-        self._client = replace(client, handles={})
+        self._client = replace(client, handles={}, restarts=False)
         self._options = options
         self._actors: list[Any] = []
         self._started = False
+        self._functions: dict[int, Any] = {}  # the code that has been run, by its id
         self._runs = itertools.count(1)
         self._abandoned: list[Any] = []  # arguments of failed runs, whose slots a replica may yet read
         self._far: weakref.WeakSet[ParkedPerReplica] = weakref.WeakSet()
@@ -52,7 +57,9 @@ class Replicas:
             options = actor_options(self._options, self.nodes[number]) | {"max_restarts": 0}
             name = client.actor_name("replica", number)
             actor = (
-                remote_class(Replica).options(**options, name=name).remote(client, number, len(self.nodes))
+                remote_class(Replica)
+                .options(**options, name=name)
+                .remote(replace(client, restarts=True), number, len(self.nodes))
             )
             self._actors.append(client.handles.setdefault(name, actor))
         calls = [actor.start.remote for actor in self._actors]
@@ -66,6 +73,7 @@ class Replicas:
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PerReplica:
         self._client.check()
         self.start()
+        self._send_settings(fn)
         run = next(self._runs)
         datasets: set[DistributedDataset] = set()
         masks = None
@@ -92,20 +100,27 @@ class Replicas:
         for dataset in datasets:
             dataset._end_reading()
         try:
-            results, seconds = zip(*self._call_all(run, fn, shares, far), strict=True)
+            with leases.lending():
+                results, seconds = zip(*self._call_all(run, fn, shares, far), strict=True)
         except BaseException:
-            self._abandoned.append(shares)
+            substitute(shares, lambda value: type(value) is Parked and self._abandoned.append(value))
             # Others may be waiting for the one that failed, in all_reduce or for a step.
-            with suppress(DistinputError):
+            with suppress(DistinputError):  # The first error is the one to raise.
                 self._client.check()
                 for actor in self._actors:
                     actor.give_up.remote(run)
                 for dataset in datasets:
-                    dataset._handle.client.ask("end_all", dataset._handle.job.id)
+                    dataset._handle.client.coordinate(dataset._handle.job.id, "end_all")
             raise
         self._abandoned.clear()
         self.seconds = [before + spent for before, spent in zip(self.seconds, seconds, strict=True)]
         return (self.far_value if far else PerReplica)(results, None, masks)
+
+    async def let_go(self, job: str) -> None:
+        """Returns once no replica has a stream of `job`."""
+        for number in range(len(self._actors)):
+            with suppress(Unreachable, Gone, DistinputError):  # A dead replica has none.
+                await RayHost(self._client).call("replica", number, "let_go", job)
 
     def far_value(self, *arguments: Any) -> ParkedPerReplica:
         value = ParkedPerReplica(*arguments)
@@ -133,12 +148,23 @@ class Replicas:
         self._client.handles.clear()
         actors, self._actors, self._abandoned = self._actors, [], []
         if ray.is_initialized():
-            with suppress(RayError):
-                for value in list(self._far):
-                    _ = value.values  # What the user still holds must outlast the actors.
+            for value in list(self._far):  # What the user still holds must outlast the actors.
+                with suppress(RayError):  # It went with its replica, and raises when it is looked at.
+                    _ = value.values
             opened.cache_clear()
             for actor in actors:
                 ray.kill(actor)
+
+    def _send_settings(self, fn: Callable[..., Any]) -> None:
+        """With a function's first `run`. They take too long to gather for every step."""
+        while isinstance(fn, partial):
+            fn = fn.func
+        code = getattr(fn, "__code__", type(fn))
+        if id(code) not in self._functions:
+            stored = ray.put(Settings())
+            for number, ref in enumerate([actor.adopt.remote(stored) for actor in self._actors]):
+                raised(self._reply(number, ref))
+            self._functions[id(code)] = code
 
     def _call_all(self, run: int, fn: Callable[..., Any], shares: list[Any], far: bool) -> list[Outcome]:
         """All outcomes, or the first error as soon as there is one."""
@@ -159,18 +185,18 @@ class Replicas:
         return outcomes
 
     def _outcome(self, run: int, number: int, ref: Any) -> Outcome:
-        kept = self._client.actor("replica", number).kept
+        outcome = self._reply(number, ref) or self._reply(number, self._actors[number].kept.remote(run))
+        return raised(pickle.loads(outcome) if type(outcome) is bytes else outcome)
+
+    def _reply(self, number: int, ref: Any) -> Any:
         try:
             try:
-                outcome = result_of(ref) or ray.get(kept.remote(run))
+                return reply_to(ref)
             except ConnectionLost:
+                self._client.check()
                 with suppress(TimeoutError):  # Ray's error says why, but a forked child can hold it up.
-                    ray.get(kept.remote(run), timeout=ANSWER_SECONDS)
+                    ray.get(self._actors[number].start.remote(), timeout=ANSWER_SECONDS)
                 raise
-        except RayActorError as error:
+        except (RayActorError, OutOfMemoryError) as error:
             self._client.check()
             raise WorkerError(f"replica {number} died, and its state with it.\n\n{error}") from None
-        value, seconds = pickle.loads(outcome) if type(outcome) is bytes else outcome
-        if type(value) is Failed:
-            raise value.error
-        return value, seconds

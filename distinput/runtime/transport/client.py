@@ -1,6 +1,6 @@
 """Reaching a strategy's actors from any process, by name."""
 
-import asyncio
+import atexit
 import os
 import secrets
 from collections.abc import Callable, Sequence
@@ -10,15 +10,22 @@ from time import monotonic, sleep
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayActorError, RayError
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayActorError, RayError
 
 from distinput.errors import DistinputError, StallError, WorkerError
 from distinput.runtime.cluster import embedded
+from distinput.runtime.protocol.host import RETRY_SECONDS
+from distinput.runtime.transport.failed import Failed, raised
 from distinput.runtime.transport.local_calls import Listener, LocalCall
 
-RETRY_SECONDS = 0.02
+# Ray's memory monitor fails calls with an error of its own, and the actor is restarted as after any death.
+LOST_CALL = (ActorUnavailableError, OutOfMemoryError)
 ANSWER_SECONDS = 2.0  # for a question that the caller can do without
 CLOSED = "The strategy is closed."
+FORKED = (
+    "A forked process cannot use its parent's connection to Ray. Start the process with 'spawn' and send it "
+    "a stream. In place of torch's DataLoader, use distinput.torch.DataLoader."
+)
 _CHECK_SECONDS = 0.1
 _CAUSE_SECONDS = 5.0
 _GONE = "The strategy's actors are gone: it was closed, or its restarts ran out."
@@ -46,6 +53,7 @@ class Client:
     joined: bool = False
     supervised: bool = False  # whether the supervisor has this very object, and so sets its `failure`
     asks_why: bool = True  # whether to wait for the cause of a death, which workers and buffers must not
+    restarts: bool = True  # whether the actors that it calls come back after a death
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,7 +94,7 @@ class Client:
         self,
         calls: Sequence[Call],
         stalled: Callable[[list[int]], str] | None = None,
-        cancelled: Callable[[], bool] = bool,
+        cancelled: Callable[[], bool] | None = None,
         grace: float = 0.0,
         large: bool = False,
     ) -> list[Any]:
@@ -98,17 +106,18 @@ class Client:
         refs, results = [call() for call in calls], list[Any]()
         while (position := len(results)) < len(refs):
             self.check()
-            try:
-                results.append(result_of(refs[position], _CHECK_SECONDS, large))
-                continue
-            except TimeoutError:
-                pass
-            except ActorUnavailableError:
+            reply = _outcome(refs[position], _CHECK_SECONDS, large)
+            if isinstance(reply, LOST_CALL) and (self.restarts or isinstance(reply, RayActorError)):
                 sleep(RETRY_SECONDS)
                 refs[position] = calls[position]()
-            except RayActorError as error:
-                raise self._gone(f"\n\n{error}") from None
-            if cancelled():
+            elif isinstance(reply, RayActorError | OutOfMemoryError):
+                raise self._gone(f"\n\n{reply}")
+            elif not isinstance(reply, TimeoutError):
+                if isinstance(reply, RayError):
+                    raise reply
+                results.append(raised(reply))
+                continue
+            if cancelled and cancelled():
                 raise Cancelled
             if stalled and monotonic() > deadline:
                 later = range(position + 1, len(refs))
@@ -119,20 +128,18 @@ class Client:
     def ask(
         self, method: str, *arguments: Any, cancelled: Callable[[], bool] | None = None, briefly: bool = False
     ) -> Any:
-        """Call the first buffer, which keeps the schedule. A caller that can be cancelled has no deadline."""
+        """Call the first buffer. A caller that can be cancelled has no deadline."""
         stalled = None if cancelled else lambda _: "buffer 0, which does not answer"
         grace = min(0.0, ANSWER_SECONDS - self.timeout) if briefly else 0.0
-        return self.get([self.call("buffer", 0, method, *arguments)], stalled, cancelled or bool, grace)[0]
+        return self.get([self.call("buffer", 0, method, *arguments)], stalled, cancelled, grace)[0]
 
-    async def deliver(self, call: Call) -> Any:
-        """Like `get`, for one call from an actor's event loop."""
-        while True:
-            try:
-                return raised(await call())
-            except ActorUnavailableError:
-                await asyncio.sleep(RETRY_SECONDS)
+    def coordinate(self, job: str, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call a method of a job's coordinator, with the options of `ask`."""
+        return self.ask("coordinate", job, method, *arguments, **options)
 
     def _join(self) -> None:
+        if _forked_from_ray:
+            raise DistinputError(FORKED)
         self.check()
         if not (self.joined and ray.is_initialized()):
             embedded.join(self.address, self.timeout)
@@ -155,11 +162,16 @@ class Client:
         return self.failure or WorkerError(_GONE + details)
 
 
-def raised(result: Any) -> Any:
-    """An actor's answer, unless that is an error."""
-    if isinstance(result, DistinputError):
-        raise result
-    return result
+def _leave_ray_to_the_parent() -> None:
+    """Ray's threads are not in a forked child, and its shutdown at exit would wait for them."""
+    global _forked_from_ray
+    if ray.is_initialized():
+        _forked_from_ray = True
+        atexit.unregister(ray.shutdown)
+
+
+_forked_from_ray = False
+os.register_at_fork(after_in_child=_leave_ray_to_the_parent)
 
 
 def allow_blocking_calls() -> None:
@@ -171,7 +183,7 @@ def answers(refs: Sequence[Any], timeout: float = ANSWER_SECONDS) -> list[Any]:
     """What each call returned, or `None` for one that failed or is still out after `timeout`."""
     deadline = monotonic() + timeout
     outcomes = (_outcome(ref, max(0.0, deadline - monotonic())) for ref in refs)
-    return [None if isinstance(outcome, Exception) else outcome for outcome in outcomes]
+    return [None if isinstance(outcome, Exception | Failed) else outcome for outcome in outcomes]
 
 
 def finished(refs: Sequence[Any]) -> list[Any]:
@@ -185,18 +197,19 @@ def finished(refs: Sequence[Any]) -> list[Any]:
             return ready
 
 
-def result_of(ref: Any, timeout: float | None = None, large: bool = False) -> Any:
+def reply_to(ref: Any, timeout: float | None = None, large: bool = False) -> Any:
+    """The call's envelope. What this raises is about the transport, never from the method."""
     if isinstance(ref, LocalCall):
-        return raised(ref.result(timeout))
+        return ref.result(timeout)
     # A `get` that times out would start a transfer from another node all over again.
     if large and not ray.wait([ref], timeout=timeout)[0]:
         raise TimeoutError
-    return raised(ray.get(ref, timeout=timeout))
+    return ray.get(ref, timeout=timeout)
 
 
-def _outcome(ref: Any, timeout: float) -> Any:
-    """The call's result, or the error that stands in its way."""
+def _outcome(ref: Any, timeout: float, large: bool = False) -> Any:
+    """The call's envelope, or the error that stands in its way."""
     try:
-        return result_of(ref, timeout)
-    except (TimeoutError, RayError, DistinputError) as error:
+        return reply_to(ref, timeout, large)
+    except (TimeoutError, RayError) as error:
         return error.with_traceback(None)

@@ -12,7 +12,6 @@ import os
 import pickle
 import socket
 import struct
-import traceback
 import weakref
 from collections.abc import Generator
 from contextlib import suppress
@@ -21,6 +20,8 @@ from typing import Any
 from ray import ObjectRef, cloudpickle
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError
+
+from distinput.runtime.transport.failed import Failed
 
 _SMALL_BYTES = 1 << 20  # Past this, Ray's object store is quicker.
 _SEND_SECONDS = 0.1  # A call that is cut short does not unpickle, so it is safe to send again.
@@ -51,22 +52,22 @@ class Listener:
             self._loop.add_reader(self._socket, self._accept)
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        with suppress(BlockingIOError, ConnectionAbortedError):  # The caller has given up already.
             task = self._loop.create_task(self._answer(_own(self._socket.accept()[0])))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError):  # The caller need not wait.
+        with connection, suppress(ConnectionError):  # The caller need not wait for the reply.
             if hmac.compare_digest(await self._loop.sock_recv(connection, len(self._secret)), self._secret):
                 await self._loop.sock_sendall(connection, await self._run(await _read_all(connection)))
 
     async def _run(self, request: bytes) -> bytes:
         try:
             method, arguments = pickle.loads(request)
-            return _dumps((await getattr(self._actor, method)(*arguments), None), io.BytesIO())
-        except Exception:
-            return pickle.dumps((None, traceback.format_exc()))
+            return _dumps(await getattr(self._actor, method)(*arguments), io.BytesIO())
+        except Exception as error:  # The request or its result does not pickle.
+            return _dumps(Failed.of(error, type(self._actor).__name__), io.BytesIO())
 
 
 class LocalCall:
@@ -84,7 +85,7 @@ class LocalCall:
         """`None` if the actor is not here or not reading, or the call is no `small_pickle`."""
         if (request := small_pickle((method, arguments))) is None:
             return None
-        with suppress(OSError):
+        with suppress(OSError):  # The caller takes Ray instead.
             call = cls(connection := socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
             connection.connect(f"\0{name}")
@@ -101,7 +102,7 @@ class LocalCall:
     def result(self, timeout: float | None) -> Any:
         """After a `TimeoutError` it can be asked again."""
         self._connection.settimeout(None if timeout is None else max(timeout, 1e-6))
-        with suppress(ConnectionError):
+        with suppress(ConnectionError):  # A reply that is cut short does not unpickle.
             while piece := self._connection.recv(_READ_BYTES):
                 self._pieces.append(piece)
         return _opened(b"".join(self._pieces))
@@ -129,7 +130,7 @@ class _SmallStream(io.BytesIO):
 
 def small_pickle(message: Any) -> bytes | None:
     """`None` for what is better left to Ray: it is large, holds Ray's references or cannot be pickled."""
-    with suppress(Exception):
+    with suppress(Exception):  # If it cannot be pickled at all, Ray says why.
         return _dumps(message, _SmallStream())
     return None
 
@@ -160,7 +161,7 @@ def _is_ours(connection: socket.socket) -> bool:
 
 async def _read_all(connection: socket.socket) -> bytes:
     loop, pieces = asyncio.get_running_loop(), []
-    with suppress(ConnectionError):
+    with suppress(ConnectionError):  # A message that is cut short does not unpickle.
         while piece := await loop.sock_recv(connection, _READ_BYTES):
             pieces.append(piece)
     return b"".join(pieces)
@@ -168,9 +169,6 @@ async def _read_all(connection: socket.socket) -> bytes:
 
 def _opened(reply: bytes) -> Any:
     try:
-        result, failure = pickle.loads(reply)
+        return pickle.loads(reply)
     except (EOFError, pickle.UnpicklingError):
         raise ConnectionLost from None
-    if failure:
-        raise RuntimeError(f"An actor could not answer.\n\n{failure}")
-    return result
