@@ -1,6 +1,8 @@
 """The errors that distinput raises, and the checks behind most `ValueError`s."""
 
 import operator
+import pickle
+import sys
 from typing import Any
 
 
@@ -29,6 +31,10 @@ class DataError(DistinputError):
         self.file = file
         self.record = record
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keeps the exception that caused it, which pickle would drop."""
+        return _caused, (type(self), self.args, sealed(self.__cause__)), vars(self)
+
 
 class CheckpointError(DistinputError):
     """A checkpoint is damaged, or was not made by this pipeline over these files."""
@@ -44,6 +50,30 @@ class WorkerError(DistinputError):
 
 class OutOfRangeError(DistinputError):
     """`get_next` was called at the end of the data."""
+
+
+def sealed(error: BaseException | None) -> bytes | None:
+    """A user's exception in a pickle of its own, so that what holds it can travel even if it cannot."""
+    import cloudpickle
+
+    try:
+        # A class of the main script comes back as itself only through the copy of cloudpickle that sent it.
+        return None if error is None else sys.modules.get("ray.cloudpickle", cloudpickle).dumps(error)
+    except Exception:
+        return None
+
+
+def unsealed(pickled: bytes | None) -> BaseException | None:
+    try:
+        return pickle.loads(pickled) if pickled else None
+    except Exception:
+        return None
+
+
+def _caused(kind: type[DataError], arguments: tuple[Any, ...], cause: bytes | None) -> DataError:
+    error = kind(*arguments)
+    error.__cause__ = unsealed(cause)
+    return error
 
 
 def check_int(name: str, value: Any, minimum: int | None = None) -> int:

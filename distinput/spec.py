@@ -27,7 +27,7 @@ class ArraySpec:
 
 
 def spec_of(leaf: Any) -> ArraySpec:
-    if isinstance(leaf, np.ndarray | np.number | np.bool_ | np.datetime64 | np.void | Ragged):
+    if isinstance(leaf, np.ndarray | np.generic | Ragged) and not isinstance(leaf, str | bytes):
         return ArraySpec(leaf.shape, leaf.dtype, isinstance(leaf, Ragged))
     return ArraySpec((), np.dtype(object))
 

@@ -1,5 +1,6 @@
 """What a distributed dataset yields."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -40,6 +41,20 @@ class ReplicaStep(NamedTuple):
     value: Nest
     mask: Any
     count: Any
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """Like `np.asarray`, and also for torch's bfloat16 and 8-bit floats, which NumPy itself lacks."""
+    try:
+        return np.asarray(value)
+    except TypeError:
+        import ml_dtypes
+
+        library, _, name = str(getattr(value, "dtype", "")).partition(".")
+        if library != "torch" or not hasattr(ml_dtypes, name) or value.requires_grad:
+            raise
+    bits = getattr(sys.modules["torch"], f"int{8 * value.itemsize}")
+    return np.asarray(value.view(bits)).view(getattr(ml_dtypes, name))
 
 
 def rows_in(value: Nest) -> int | None:

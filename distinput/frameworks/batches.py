@@ -39,15 +39,52 @@ class DeviceBatches:
         if self._borrowed or not hasattr(self._source, "load_state_dict"):
             self._next_reader().load_state_dict(state)
         else:
-            self._end()
+            self._drop_reader()
             self._source.load_state_dict(state)
-            self._reader = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `iter()` is in."""
+        return self._source.epoch - self._opened_early()
+
+    def set_epoch(self, epoch: int) -> None:
+        """End the present iterator, and make `epoch` the next. The rest of it, if just loaded, is kept."""
+        set_epoch = self._source_method("set_epoch")
+        if not (self._opened_early() and epoch == getattr(self, "epoch", None)):
+            self._drop_reader()
+            set_epoch(epoch)
+
+    def close(self) -> None:
+        """End the present iterator, and close the source, unless that is the user's own iterator."""
+        self._end()
+        if not self._borrowed and hasattr(self._source, "close"):
+            self._source.close()
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
 
     def cardinality(self) -> Any:
         """The source's `cardinality()`."""
-        if not hasattr(self._source, "cardinality"):
-            raise TypeError(f"The {type(self._source).__name__} of batches has no cardinality().")
-        return self._source.cardinality()
+        return self._source_method("cardinality")()
+
+    def _source_method(self, name: str) -> Any:
+        if not hasattr(self._source, name):
+            raise TypeError(f"The {type(self._source).__name__} of batches has no {name}().")
+        return getattr(self._source, name)
+
+    def _drop_reader(self) -> None:
+        """Before the source is moved, which makes what was read from it stale."""
+        self._end()
+        if self._reader is not None and self._opened_early():
+            self._reader.close()
+        self._reader = None
+
+    def _opened_early(self) -> bool:
+        """Whether the source has begun the next loop's epoch already, for the sake of its state."""
+        return self._reader is not None and self._end_iterator is None and not self._borrowed
 
     def _end(self) -> None:
         if self._end_iterator is not None:

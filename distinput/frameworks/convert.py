@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
+from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from distinput.nest import map_leaves
 from distinput.ragged import Ragged
-from distinput.values import PerReplica, ReplicaStep
+from distinput.values import PerReplica, ReplicaStep, as_numpy
 
 # Starts copying a batch, on the background thread. The consumer calls the result to get the copy.
 Transfer = Callable[[Any], Callable[[], Any]]
@@ -34,7 +35,7 @@ def numeric_dtype(dtype: np.dtype) -> np.dtype | None:
 
 def _convert_leaf(copy_array: CopyArray, leaf: Any) -> Any:
     if hasattr(leaf, "__array__") or isinstance(leaf, int | float | complex):
-        array = np.asarray(leaf)
+        array = as_numpy(leaf)
         return _host_copy(leaf) if numeric_dtype(array.dtype) is None else copy_array(array)
     if isinstance(leaf, Ragged):
         if numeric_dtype(leaf.values.dtype) is None:
@@ -46,6 +47,11 @@ def _convert_leaf(copy_array: CopyArray, leaf: Any) -> Any:
     if isinstance(leaf, list):
         numbers = _list_as_array(leaf)
         return [convert(copy_array, item) for item in leaf] if numbers is None else copy_array(numbers)
+    if is_dataclass(leaf) and not isinstance(leaf, type):
+        converted = copy(leaf)  # `replace` would run `__post_init__` again, on what is on the device.
+        for name in (field.name for field in fields(leaf) if hasattr(leaf, field.name)):
+            object.__setattr__(converted, name, convert(copy_array, getattr(leaf, name)))
+        return converted
     return leaf
 
 

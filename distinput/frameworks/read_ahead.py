@@ -124,7 +124,8 @@ class ReadAhead:
 
     def _serve(self) -> None:
         requests, reads = self._requests, self._reads
-        run_beside_caller()
+        if self._depth:
+            run_beside_caller()
         while self._running:
             requests.get()
             if self._running:

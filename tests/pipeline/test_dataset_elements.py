@@ -223,11 +223,10 @@ def test_torch_datasets_and_tensors():
         D.range(6).map(lambda row: whole[row]),
     ):
         assert plain(list(dataset.batch(6))) == expected
-    for awkward in images.bfloat16(), images.clone().requires_grad_():
-        dataset = D.from_sequence(Wrapper(awkward))
-        assert [row.tolist() for row in dataset.map(lambda row: row.detach().float())] == images.tolist()
-        with pytest.raises(di.DataError, match="batch failed"):
-            list(dataset.batch(2))
+    dataset = D.from_sequence(Wrapper(images.clone().requires_grad_()))
+    assert [row.tolist() for row in dataset.map(lambda row: row.detach())] == images.tolist()
+    with pytest.raises(di.DataError, match="batch failed"):
+        list(dataset.batch(2))
 
 
 def test_hugging_face_datasets():

@@ -1,5 +1,6 @@
 """Blocks whose elements are batches."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +11,23 @@ import numpy as np
 
 from distinput import nest
 from distinput.nest import Nest
-from distinput.pipeline.core.blocks import Block, Concrete, Rows, Table, advanced, begun, join, join_origins
+from distinput.pipeline.core.blocks import (
+    NO_AXIS,
+    Block,
+    Concrete,
+    Rows,
+    Table,
+    advanced,
+    begun,
+    join,
+    join_origins,
+)
 from distinput.pipeline.core.collate import Cut, Listed, Stack
 from distinput.pipeline.core.columns import Gather, Selection
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of
 from distinput.pipeline.core.meter import Meter
-from distinput.pipeline.core.origins import Origins, Resolved, gravest, nowhere
+from distinput.pipeline.core.origins import Failure, Origins, Resolved, gravest, nowhere
 from distinput.ragged import offsets_of, spans
 
 
@@ -107,9 +118,9 @@ class Batched(Block):
         if isinstance(batcher.collate, Listed):
             return rows.values()
         try:
-            return batcher.collate.apply(batcher.collate.one, nest.map_across(list, rows.items))
+            return _stack(batcher.collate, rows.items)
         except (ValueError, TypeError) as error:
-            return rows.origins.failure(0, batcher.stage, str(error))
+            return rows.origins.failure(_odd_one(batcher.collate, rows.items), batcher.stage, str(error))
 
     @classmethod
     def merge(cls, blocks: Sequence["Batched"]) -> Block | None:
@@ -118,6 +129,24 @@ class Batched(Block):
         rows = join([block.rows for block in blocks if len(block.rows)] or [blocks[0].rows])
         bounds = offsets_of(np.concatenate([block.sizes() for block in blocks]))
         return Batched(rows, bounds, blocks[0]._batcher, join_origins(blocks))
+
+
+def _stack(collate: Stack, rows: list[Any]) -> Nest:
+    return collate.apply(collate.one, nest.map_across(list, rows))
+
+
+def _odd_one(collate: Stack, rows: list[Any]) -> int:
+    """The row that keeps `rows` from being stacked."""
+
+    def clash(some: list[Any]) -> bool:
+        try:
+            _stack(collate, some)
+        except (ValueError, TypeError):
+            return True
+        return False
+
+    first = bisect_left(range(len(rows)), True, key=lambda row: clash(rows[: row + 1]))
+    return 0 if first == 1 and len(rows) > 2 and not clash(rows[1:3]) else first
 
 
 def _first_rows(origins: Origins, bounds: np.ndarray) -> Origins:
@@ -169,3 +198,52 @@ class Stacked(Concrete):
     @cached_property
     def _elements(self) -> list[Any]:
         return list(nest.unzip(Cut.batches, self.cuts))
+
+
+def cuttable(block: Block) -> Block:
+    """`block`, with a `Failure` for each element that cannot be cut into the rows of its batch."""
+    sizes = block.batch_sizes()
+    return _Cuttable(block, np.full(len(block), NO_AXIS) if sizes is None else sizes)
+
+
+class _Cuttable(Block):
+    def __init__(self, block: Block, rows: np.ndarray):
+        self._block = block
+        self._rows = rows  # `NO_AXIS` where any number will do that the leaves agree on
+        self.origins = block.origins
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, selection: Selection) -> Block:
+        return _Cuttable(self._block.take(selection), self._rows[selection])
+
+    def advance(self, limit: Limit) -> tuple[Block, int]:
+        block, count = self._block.advance(limit)
+        return _Cuttable(block, self._rows), count
+
+    def failures(self) -> list[int]:
+        return self._block.failures()
+
+    def force(self) -> Concrete:
+        made = self._block.force().rows()
+        items, sizes = list(made.elements()), made.sizes()
+        odd = np.flatnonzero((sizes == NO_AXIS) | ((sizes != self._rows) & (self._rows != NO_AXIS)))
+        for position in odd.tolist():
+            if type(items[position]) is not Failure:
+                cause = _why_not_cut(items[position], int(self._rows[position]))
+                items[position] = made.origins.failure(position, "distribute_dataset", cause)
+        return Rows(items, made.origins, failed=bool(len(odd)))
+
+
+def _why_not_cut(value: Nest, rows: int) -> str:
+    shapes = [(name, tuple(getattr(leaf, "shape", ()))) for name, leaf in nest.named_leaves(value, "batch")]
+    if rows == NO_AXIS:
+        if not (known := [shape[0] for _, shape in shapes if shape]):
+            return "The element has no batch axis to split among replicas. End the pipeline with batch()."
+        rows = known[0]
+    odd = " and ".join(f"{name} has shape {shape}" for name, shape in shapes if shape[:1] != (rows,))
+    return (
+        f"A batch of {rows} rows is split among replicas along the first axis of every leaf, but "
+        f"{odd or 'it has no leaves'}. To make each replica's value whole, use batch(n, collate_fn=...)."
+    )

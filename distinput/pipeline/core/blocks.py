@@ -6,7 +6,7 @@ function runs only for the elements that somebody asks for.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -66,6 +66,10 @@ class Block(ABC):
     def sizes(self) -> np.ndarray | None:
         """The rows in each element, if that is known without forcing it."""
         return None
+
+    def batch_sizes(self) -> np.ndarray | None:
+        """The rows of the batch that each element is made from, whatever a function will make of it."""
+        return self.sizes()
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Block":
         """Rows `starts[i]:stops[i]` of element `elements[i]`. Needs `sizes`."""
@@ -314,8 +318,14 @@ class Joined(Block):
         return sorted(int(order[starts[p] + i]) for p, piece in enumerate(pieces) for i in piece.failures())
 
     def sizes(self) -> np.ndarray | None:
+        return self._of_pieces(lambda piece: piece.sizes())
+
+    def batch_sizes(self) -> np.ndarray | None:
+        return self._of_pieces(lambda piece: piece.batch_sizes())
+
+    def _of_pieces(self, ask: Callable[[Block], np.ndarray | None]) -> np.ndarray | None:
         order, pieces = self._pieces
-        known = [sizes for piece in pieces if (sizes := piece.sizes()) is not None]
+        known = [sizes for piece in pieces if (sizes := ask(piece)) is not None]
         return np.concatenate(known)[inverse(order)] if len(known) == len(pieces) else None
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
@@ -372,6 +382,9 @@ class Zipped(Block):
 
     def failures(self) -> list[int]:
         return sorted({i for part in nest.leaves(self._parts) for i in part.failures()})
+
+    def batch_sizes(self) -> np.ndarray | None:
+        return nest.leaves(self._parts)[0].batch_sizes()
 
     def volume(self) -> int:
         return max(part.volume() for part in nest.leaves(self._parts))

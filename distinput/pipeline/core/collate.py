@@ -3,7 +3,7 @@
 Each way handles many batches in a few array operations, and leaves them end to end as a `Cut`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -188,11 +188,11 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype, value: Any, sample: np.ndar
 
 def _per_leaf(options: Nest, structure: Nest, name: str) -> list[Any]:
     """An option for each leaf of `structure`. One given for a branch holds for all its leaves."""
-    if isinstance(structure, dict) and isinstance(options, dict) and options.keys() <= structure.keys():
+    if isinstance(structure, Mapping) and isinstance(options, Mapping) and options.keys() <= structure.keys():
         pairs = [(options.get(key), child) for key, child in structure.items()]
     elif isinstance(structure, tuple) and isinstance(options, tuple) and len(options) == len(structure):
         pairs = list(zip(options, structure, strict=True))
-    elif isinstance(options, dict) or (isinstance(structure, dict | tuple) and isinstance(options, tuple)):
+    elif isinstance(options, Mapping) or (nest.family(type(structure)) and isinstance(options, tuple)):
         raise Irregular(f"{name} does not match the elements' structure, {nest.describe(structure)}.")
     else:
         return [options] * len(nest.leaves(structure))

@@ -1,5 +1,7 @@
 """Turning values into leaves and leaves into columns, and picking rows from columns."""
 
+import copy
+from collections import UserDict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -11,6 +13,7 @@ import numpy as np
 from distinput import nest
 from distinput.nest import Nest
 from distinput.ragged import Ragged, offsets_of
+from distinput.values import as_numpy
 
 Column = np.ndarray | Ragged  # The first axis is the row. A `Ragged` holds cells of varying length.
 Index = range | np.ndarray
@@ -72,8 +75,8 @@ def as_leaf(value: Any) -> Any:
     if isinstance(value, list):
         return _from_list(value)
     try:
-        return np.asarray(value) if hasattr(value, "__dlpack__") else value
-    except (TypeError, RuntimeError):  # such as a tensor of bfloat16, or one that needs gradients
+        return as_numpy(value) if hasattr(value, "__dlpack__") else value
+    except (TypeError, RuntimeError):  # such as a tensor on a GPU, or one that needs gradients
         return value
 
 
@@ -91,14 +94,23 @@ def as_elements(values: list[Any]) -> list[Nest]:
 
 
 def copy_value(value: Nest) -> Nest:
-    """An element of the same types, whose lists, arrays and tensors are its own."""
+    """An element of the same types, whose dicts, lists, arrays and tensors are its own."""
     kind = type(value)
     if kind in IMMUTABLE:
         return value
     if kind in _LEAVES:
         return value.copy()
-    if isinstance(value, nest.BRANCHES):
-        return nest.map_leaves(copy_value, value)
+    if kind is dict:
+        return {key: copy_value(child) for key, child in value.items()}
+    if kind is tuple:
+        return tuple(map(copy_value, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(copy_value, value))
+    if isinstance(value, dict | UserDict):
+        copied = copy.copy(value)
+        for key, child in value.items():
+            copied[key] = copy_value(child)
+        return copied
     if kind is list:
         return value.copy() if set(map(type, value)) <= IMMUTABLE else list(map(copy_value, value))
     if hasattr(value, "__dlpack__") and hasattr(value, "clone"):
@@ -165,6 +177,11 @@ def concatenate(columns: Sequence[Any]) -> Column:
     return np.concatenate(columns)
 
 
+def is_numpy(value: Nest) -> bool:
+    """Whether every leaf is as `as_leaf` would make it."""
+    return set(map(type, nest.leaves(value))) <= _LEAVES
+
+
 def is_numeric(column: Column) -> bool:
     """Whether it is an array of numbers, which its rows would stack to again."""
     return isinstance(column, np.ndarray) and column.dtype.kind in "biufc" and column.dtype.isnative
@@ -227,10 +244,10 @@ class Gather:
 def _from_list(values: list[Any]) -> np.ndarray:
     if not values:
         return np.empty(0, np.int64)  # Most often a line with no tokens.
-    if isinstance(values[0], str | bytes | dict):
+    if isinstance(values[0], str | bytes) or nest.family(type(values[0])) is dict:
         return objects(values)
     try:
-        array = np.array(values)
+        array = np.array(list(map(as_leaf, values)) if hasattr(values[0], "__dlpack__") else values)
     except (ValueError, TypeError, RuntimeError):
         return objects(list(map(as_leaf, values)))
     return np.array(values, object) if array.dtype.kind in "SU" else array

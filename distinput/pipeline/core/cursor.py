@@ -13,6 +13,7 @@ from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node
 from distinput.pipeline.core.origins import Failure
+from distinput.pipeline.core.probe import disposable
 from distinput.spec import spec_of
 
 Mark = list[Any]  # a block's state, and how many elements on from it
@@ -176,7 +177,7 @@ def moved(mark: Mark, count: int) -> Mark:
 def learn_spec(node: Node) -> Nest:
     """The spec of the first element that can be made, or `None` if there are no elements."""
     failures: list[Failure] = []
-    blocks = forced(node, Context(Meter(), probing=True), None)
+    blocks = forced(disposable(node), Context(Meter(), probing=True), None)
     for element in islice((each for _, block in blocks for each in block.elements()), _PROBE_FAILURES):
         if type(element) is not Failure:
             return nest.map_leaves(spec_of, element)

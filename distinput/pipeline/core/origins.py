@@ -1,17 +1,20 @@
 """Where elements came from: this names a bad record, and keys `random_map`."""
 
 import enum
+import errno
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distinput.errors import DataError
+from distinput.errors import DataError, sealed, unsealed
 from distinput.pipeline.core.columns import Index, Selection, as_array, select
 from distinput.pipeline.core.hashing import mix, scramble
+
+_TORCH_OUT_OF_MEMORY = "can't allocate memory", "out of memory"
 
 
 @dataclass(slots=True)
@@ -108,20 +111,31 @@ class Failure:
     position: int | None
     loss: Loss = Loss.ELEMENT
     note: str = ""
+    texts: tuple[str, str] | None = None  # the cause's message and traceback, if it was raised elsewhere
+
+    def __post_init__(self) -> None:
+        if _is_out_of_memory(self.cause):
+            object.__setattr__(self, "loss", Loss.UNKNOWN)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cause = None if isinstance(self.cause, str) else sealed(self.cause)
+        return _unpickled, (self.stage, cause, self.place, self.position, self.loss, self.note, self._texts())
 
     def summary(self, worker: int | None = None) -> str:
         where = ", ".join(filter(None, (self.place.file, self._record)))
-        cause = self.cause if isinstance(self.cause, str) else f"{type(self.cause).__name__}: {self.cause}"
         on_worker = "" if worker is None else f" on worker {worker}"
-        return f"{self.stage} failed{on_worker}{where and ' at '}{where}: {cause}{self.note}"
+        return f"{self.stage} failed{on_worker}{where and ' at '}{where}: {self._texts()[0]}{self.note}"
 
     def error(self, worker: int | None = None) -> DataError:
-        message = self.summary(worker)
-        if not isinstance(self.cause, str):
-            message += "\n\n" + "".join(traceback.format_exception(self.cause))
+        message = "\n\n".join(filter(None, (self.summary(worker), self._texts()[1])))
         error = DataError(message, self.stage, worker, self.place.file, self._record)
         error.__cause__ = None if isinstance(self.cause, str) else self.cause
         return error
+
+    def _texts(self) -> tuple[str, str]:
+        if self.texts or isinstance(cause := self.cause, str):
+            return self.texts or (str(self.cause), "")
+        return f"{type(cause).__name__}: {cause}", "".join(traceback.format_exception(cause))
 
     @cached_property
     def _record(self) -> str | None:
@@ -131,6 +145,23 @@ class Failure:
             return self.place.locate(self.position)
         except Exception:  # Locating reads the file again, and the file may be what failed.
             return f"position {self.position}"
+
+
+def _unpickled(stage: str, cause: bytes | None, *others: Any) -> Failure:
+    error, (message, _) = unsealed(cause), others[-1]
+    return Failure(stage, message if error is None else error, *others)
+
+
+def _is_out_of_memory(error: BaseException | str | None) -> bool:
+    """Also as the system and torch report it, or as the cause of a library's own error."""
+    if not isinstance(error, BaseException):
+        return False
+    return any(
+        isinstance(each, MemoryError)
+        or (isinstance(each, OSError) and each.errno == errno.ENOMEM)
+        or (isinstance(each, RuntimeError) and any(text in str(each) for text in _TORCH_OUT_OF_MEMORY))
+        for each in (error, error.__cause__)
+    )
 
 
 def gravest(failures: Iterable[Failure]) -> Failure:

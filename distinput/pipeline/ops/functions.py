@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.random import PCG64, Generator
@@ -21,6 +21,7 @@ from distinput.pipeline.core.limit import NO_LIMIT, Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, Seed, State, function_name, stage_name
 from distinput.pipeline.core.origins import Failure, nowhere
+from distinput.pipeline.core.probe import disposable
 from distinput.pipeline.options import AUTOTUNE
 from distinput.spec import spec_of, zeros_of
 from distinput.threads import usable_cores
@@ -87,7 +88,8 @@ class Map(Function):
         if spec is None and not self.collated and self.input.spec is not None:
             # With no element to learn from, zeros still give the structure of an empty batch.
             zeros = Rows([zeros_of(self.input.spec, 1)], nowhere(1))
-            [result] = self.apply(zeros, Caller(self, Context(Meter())), NO_LIMIT).elements()
+            node = cast(Map, disposable(self))
+            [result] = node.apply(zeros, Caller(node, Context(Meter())), NO_LIMIT).elements()
             spec = None if type(result) is Failure else nest.map_leaves(spec_of, result)
         if spec is not None and self.batch_axes:
             # The first batch cannot tell whether the last is as long.
@@ -174,6 +176,9 @@ class Mapped(Block):
 
     def sizes(self) -> np.ndarray | None:
         return self._parent.sizes() if self._node.keeps_rows and self._node.batch_axes else None
+
+    def batch_sizes(self) -> np.ndarray | None:
+        return self._parent.batch_sizes() if self._node.batch_axes else None
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         return self._over(self._parent.cut(elements, starts, stops))

@@ -155,7 +155,8 @@ def unbatch(plan: Node) -> Node:
 def _rows_of(block: Concrete) -> Block:
     sizes = block.sizes()
     origins = _origins_of_rows(block.origins, sizes)
-    if NO_AXIS not in sizes:
+    # The rows of a list or a tensor are passed on as what they are.
+    if NO_AXIS not in sizes and (isinstance(block, Table) or all(map(columns.is_numpy, block.values()))):
         try:
             if isinstance(block, Table):
                 data = nest.map_leaves(lambda column: columns.as_ragged(column).values, block.gathered())
@@ -165,7 +166,7 @@ def _rows_of(block: Concrete) -> Block:
         except ValueError:
             pass
     items: list[Any] = []
-    for position, (element, size) in enumerate(zip(block.elements(), sizes.tolist(), strict=True)):
+    for position, (element, size) in enumerate(zip(block.values(), sizes.tolist(), strict=True)):
         if size != NO_AXIS:
             items += nest.unzip(iter, element)
         elif type(element) is Failure:

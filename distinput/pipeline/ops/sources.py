@@ -1,6 +1,5 @@
 """Sources that are not streams of records in files."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from distinput import nest
-from distinput.errors import DataError
 from distinput.nest import Nest
 from distinput.pipeline.core import columns, generators
 from distinput.pipeline.core.blocks import (
@@ -67,6 +65,8 @@ def place_of(context: Context, number: int = 0, *location: Any) -> Place:
 class Indexable(Node):
     """A source with random access. It is one lazy block, so what follows is arithmetic on indices."""
 
+    reads_files: ClassVar[bool] = False
+
     def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
         """The rows at `index`. A source has this if its rows are cheap, and otherwise `load_first`."""
         raise NotImplementedError
@@ -106,13 +106,16 @@ class Indexed(Block):
         block = done if len(done) == len(self) else begun(done, self.take(slice(len(done), None)))
         return block, fitting(done, limit)
 
+    def _is_costly(self) -> bool:
+        return self._source.calls_user or self._source.reads_files or len(self) >= _SHORT_ROWS
+
     @classmethod
     def merge(cls, blocks: Sequence["Indexed"]) -> Block | None:
         first = blocks[0]
         if all(block._caller.draws_like(first._caller) for block in blocks):
             index = join_indices([block._index for block in blocks])
             return Indexed(first._source, index, join_origins(blocks), first._caller)
-        if any(block._source.calls_user or len(block) >= _SHORT_ROWS for block in blocks):
+        if any(block._is_costly() for block in blocks):
             return None
         # Copying a few small rows costs less than keeping track of where each one is.
         tables = [first.force().table()]
@@ -173,43 +176,6 @@ class Slices(Indexable):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": self.data, "name": self.name, "inputs": ()}
-
-
-@dataclass(frozen=True, eq=False)
-class Npy(Indexable):
-    """Travels as a path, and is mapped by each process that reads it."""
-
-    path: str
-
-    @cached_property
-    def array(self) -> np.ndarray:
-        try:
-            return np.asarray(np.lib.format.open_memmap(self.path, mode="r"))
-        except (ValueError, EOFError) as error:
-            raise DataError(f"from_npy cannot map {self.path}: {error}", file=self.path) from error
-
-    def place(self, context: Context) -> Place:
-        return place_of(context, 0, self.path)
-
-    def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
-        if self.array.dtype.kind in "SU":
-            return Table(columns.gather(self.array, index).astype(object), range(len(index)), origins)
-        return Table(self.array, index, origins)
-
-    def describe(self) -> str:
-        return f"from_npy({os.path.basename(self.path)}, {self.size} x {describe_spec(self.spec)})"
-
-    @cached_property
-    def spec(self) -> Nest:
-        dtype = self.array.dtype
-        return ArraySpec(self.array.shape[1:], np.dtype(object) if dtype.kind in "SU" else dtype)
-
-    @cached_property
-    def size(self) -> Size:
-        return len(self.array)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "inputs": ()}
 
 
 @dataclass(frozen=True, eq=False)

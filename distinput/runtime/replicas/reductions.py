@@ -25,7 +25,7 @@ def across(op: str, values: Sequence[Nest]) -> Nest:
     """Element by element. A replica with `None` has no value, and is left out."""
 
     def combine(leaves: Sequence[Any]) -> Any:
-        arrays = list(map(to_numpy, leaves))
+        arrays = [_widened(to_numpy(leaf)) for leaf in leaves]
         if len(shapes := {array.shape for array in arrays}) > 1:
             raise ValueError(
                 f"The replicas' values have shapes {sorted(shapes)}. To reduce over rows, give axis=0."
@@ -40,7 +40,7 @@ def reduce(op: str, value: Any, axis: int | None) -> Nest:
     op = check_op(op)
     if axis is None:
         return across(op, _checked(value).values)
-    return nest.map_leaves(lambda joined: _OPERATIONS[op](joined, axis=axis), gather(value, axis))
+    return nest.map_leaves(lambda joined: _OPERATIONS[op](_widened(joined), axis=axis), gather(value, axis))
 
 
 def gather(value: Any, axis: int) -> Nest:
@@ -68,6 +68,12 @@ def _real_rows(mask: np.ndarray, leaf: Any) -> Any:
 
 def to_numpy(leaf: Any) -> np.ndarray:
     return columns.as_ndarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """NumPy would add bfloat16 up in bfloat16, where 256 + 1 is 256."""
+    is_narrow_float = array.dtype.isbuiltin == 2 and "float" in array.dtype.name
+    return array.astype(np.float32) if is_narrow_float else array
 
 
 def _checked(value: Any) -> PerReplica:
