@@ -1,7 +1,8 @@
 """The public face of a plan: each method checks its arguments and adds one operation."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,16 +12,17 @@ from distinput import nest
 from distinput.errors import check_index, check_int
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
+from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.core.collate import KeepRagged, Listed, Pad, Stack
 from distinput.pipeline.core.explain import explain
-from distinput.pipeline.core.node import Node, Seed, is_endless
-from distinput.pipeline.core.seeds import Seeded
+from distinput.pipeline.core.node import Node, Seed, drawn_seeds, is_endless
+from distinput.pipeline.core.seeds import Seeded, global_seed
 from distinput.pipeline.file_sources import FileSources
 from distinput.pipeline.iterator import DatasetIterator
 from distinput.pipeline.ops import combine, dropping, functions, grouping, mix, nested, order, sources
-from distinput.pipeline.ops.bucket import Bucket
+from distinput.pipeline.ops.bucket import BatchBySize, Bucket
 from distinput.pipeline.ops.cache import Cache
-from distinput.pipeline.ops.pack import Pack
+from distinput.pipeline.ops.pack import Pack, PackWhole
 from distinput.pipeline.ops.shuffle import Shuffle
 from distinput.pipeline.ops.window import Window
 from distinput.pipeline.options import (
@@ -44,6 +46,7 @@ class Dataset(FileSources):
             _ = plan.spec  # What can be checked without running anything fails here, where it was written.
         super().__init__(plan)
         self._epoch = 0
+        self._loaded_seed: int | None = None  # the global seed of a checkpoint
 
     # Sources
 
@@ -91,20 +94,26 @@ class Dataset(FileSources):
 
     @staticmethod
     def sample_from_datasets(
-        datasets: Sequence["Dataset"], weights: Sequence[float] | None = None, seed: int | None = None
+        datasets: Sequence["Dataset"] | Mapping[str, "Dataset"],
+        weights: Sequence[float] | Mapping[str, float] | None = None,
+        seed: int | None = None,
+        *,
+        size: Fn | None = None,
     ) -> "Dataset":
-        """Each element from a dataset drawn by weight. When one ends, the others go on."""
-        plans = _plans("sample_from_datasets", datasets)
-        shares = np.ones(len(plans)) if weights is None else np.asarray(weights, float)
-        if (
-            shares.shape != (len(plans),)
-            or not np.isfinite(shares).all()
-            or shares.min() < 0
-            or not shares.any()
-        ):
-            raise ValueError("weights must hold a number for each dataset, none negative and not all zero.")
-        inputs = tuple(plan for plan, share in zip(plans, shares, strict=True) if share)
-        return Dataset(mix.Sample(tuple(shares[shares > 0].tolist()), Seed.of(seed), inputs=inputs).check())
+        """Each element from a dataset drawn by weight. When one ends, the others go on.
+
+        A dict gives the datasets names. With `size`, such as `len`, the weights are shares of the
+        elements' total size, and not of their number.
+        """
+        names = tuple(datasets) if isinstance(datasets, Mapping) else None
+        if not all(isinstance(name, str) for name in names or ()):
+            raise TypeError(f"The names of datasets must be text, not {names}.")
+        plans = _plans(
+            "sample_from_datasets", datasets.values() if isinstance(datasets, Mapping) else datasets
+        )
+        settings: dict[str, Any] = {"weights": _weights(weights, names, len(plans)), "names": names}
+        kind = mix.Sample if size is None else partial(mix.SampleBySize, size_fn=_function("size", size))
+        return Dataset(kind(**settings, seed=Seed.of(seed), inputs=plans).check())
 
     # Functions
 
@@ -193,7 +202,7 @@ class Dataset(FileSources):
         return self._add(Cache)
 
     def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
-        """In one process, computes a block ahead in a thread. Workers always read ahead."""
+        """In one process, a thread keeps `buffer_size` elements ready. Workers always read ahead."""
         size = check_int("buffer_size", buffer_size, AUTOTUNE)
         return self._add(order.Prefetch, size) if size else Dataset(self.plan)
 
@@ -266,9 +275,29 @@ class Dataset(FileSources):
             Bucket, pad, bool(drop_remainder), length_fn, edges, sizes, bool(pad_to_bucket_boundary)
         )
 
-    def pack(self, length: int) -> "Dataset":
-        """Joins 1-D elements and cuts every `length`, into `values`, `segment_ids` and `positions`."""
-        return self._add(Pack, check_int("length", length, 1))
+    def batch_by_size(
+        self, size_fn: Fn, max_total: int, *, window: int = 1024, padding_values: Nest = None
+    ) -> "Dataset":
+        """Padded batches of similar sizes, in which rows times the largest size is at most `max_total`.
+
+        Each `window` elements are batched among themselves. One that is larger than `max_total` fails.
+        """
+        max_total, window = check_int("max_total", max_total, 1), check_int("window", window, 1)
+        pad, size_fn = self._pad(None, padding_values), _function("size_fn", size_fn)
+        return self._add(BatchBySize, pad, False, size_fn, max_total, window)
+
+    def pack(
+        self, length: int, *, split: bool = True, padding_values: Nest = None, window: int = 1024
+    ) -> "Dataset":
+        """Lays sequences end to end in packs of `length`, and adds `segment_ids` and `positions`.
+
+        An element is a dict of equally long 1-D arrays, or one array, which is then named `values`. Without
+        `split` none is cut: each `window` elements are packed by best fit, and one that is too long fails.
+        """
+        length, window = check_int("length", length, 1), check_int("window", window, 1)
+        if split:
+            return self._add(Pack, length, padding_values)
+        return self._add(PackWhole, length, padding_values, window)
 
     # About
 
@@ -294,9 +323,20 @@ class Dataset(FileSources):
         """The operations, and for a sharded dataset where it was sharded and why."""
         return explain(self.plan)
 
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `iter()` is in."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter()` begin epoch `epoch`."""
+        self._epoch = check_int("epoch", epoch, 0)
+
     def __iter__(self) -> DatasetIterator:
         self._epoch += 1
-        return DatasetIterator(self.plan, self._epoch - 1, self._resume)
+        seed = global_seed(self.plan) if self._loaded_seed is None else self._loaded_seed
+        start = Position(self._epoch - 1, tuple(drawn_seeds(self.plan)), global_seed=seed)
+        return DatasetIterator(self.plan, start, self._resume)
 
     def __len__(self) -> int:
         if (count := self.cardinality()) < 0:
@@ -309,8 +349,8 @@ class Dataset(FileSources):
     def __repr__(self) -> str:
         return f"<Dataset {'.'.join(node.describe() for node in self.plan.walk())}>"
 
-    def _resume(self, plan: Node, next_epoch: int) -> None:
-        self.plan, self._epoch = plan, next_epoch
+    def _resume(self, plan: Node, loaded: Position) -> None:
+        self.plan, self._epoch, self._loaded_seed = plan, loaded.epoch + 1, loaded.global_seed
 
     def _add(self, operation: Callable[..., Node], *arguments: Any, **keywords: Any) -> "Dataset":
         node = operation(*arguments, **keywords, inputs=(self.plan,))
@@ -352,6 +392,19 @@ def _examples(plan: Node) -> Node:
             "examples. Put the other operations before the batch."
         )
     return plan
+
+
+def _weights(weights: Any, names: tuple[str, ...] | None, count: int) -> tuple[float, ...]:
+    if isinstance(weights, Mapping):
+        if set(weights) != set(names or ()):
+            raise ValueError(
+                f"weights has the names {list(weights)}, and the datasets have {list(names or ())}."
+            )
+        weights = [weights[name] for name in names or ()]
+    shares = np.ones(count) if weights is None else np.asarray(weights, float)
+    if shares.shape != (count,) or not np.isfinite(shares).all() or shares.min() < 0 or not shares.any():
+        raise ValueError("weights must hold a number for each dataset, none negative and not all zero.")
+    return tuple(shares.tolist())
 
 
 def _count(count: Any) -> int | None:

@@ -3,20 +3,25 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from operator import length_hint
+from queue import SimpleQueue
 from typing import Any
 
 from distinput.errors import CheckpointError, OutOfRangeError
 from distinput.nest import Nest
+from distinput.pipeline import resume
 from distinput.pipeline.core import checkpoint
 from distinput.pipeline.core.checkpoint import Position
-from distinput.pipeline.core.cursor import Mark, Pace, forced, moved
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Mark, Pace, forced, moved
 from distinput.pipeline.core.meter import Meter
-from distinput.pipeline.core.node import Context, Node, drawn_seeds, with_seeds
+from distinput.pipeline.core.node import Context, Node, with_seeds
 from distinput.pipeline.core.origins import Failure
+from distinput.pipeline.ops.grouping import Batch
 from distinput.pipeline.ops.order import Prefetch
+from distinput.pipeline.options import AUTOTUNE
 from distinput.threads import in_thread
 
 _BLOCK_BYTES = 4 << 20  # A batch is a view of its block, so holding one holds this much.
+_RUNS_AHEAD = 8
 
 
 class GetNext:
@@ -41,10 +46,10 @@ class GetNext:
 class DatasetIterator(GetNext):
     """One epoch of a dataset."""
 
-    def __init__(self, plan: Node, epoch: int, on_load: Callable[[Node, int], None]):
+    def __init__(self, plan: Node, start: Position, on_load: Callable[[Node, Position], None]):
         self._on_load = on_load
         self._meter = Meter()
-        self._start(plan, Position(epoch, tuple(drawn_seeds(plan))))
+        self._start(plan, start)
 
     def __iter__(self) -> "DatasetIterator":
         return self
@@ -72,16 +77,19 @@ class DatasetIterator(GetNext):
         position = self._began._replace(step=step, snapshots=self._snapshot[1:])
         return checkpoint.write(self._pipeline, position)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from `state`. The dataset's later epochs follow on from it."""
-        position = checkpoint.read(state, self._pipeline)
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Go on from `state`. The dataset's later epochs follow on from it.
+
+        Without `strict`, it may be from other weights, fewer named sources or another batch size.
+        """
+        position = resume.load(self._plan, state, strict)
         if position.layout:
             raise CheckpointError(
                 "This checkpoint is from the middle of an epoch that was sharded over workers. "
                 "Load it into a distributed dataset, on any number of workers."
             )
         self._start(with_seeds(self._plan, position.seeds), position)
-        self._on_load(self._plan, position.epoch + 1)
+        self._on_load(self._plan, position)
 
     @cached_property
     def _pipeline(self) -> str:
@@ -108,6 +116,7 @@ class DatasetIterator(GetNext):
             raise error
         if mark is None or run is None:
             self._ended = True
+            self._meter.close()
             raise StopIteration
         stop = self._stop + self._failures + len(run)
         # At one stroke, since Ctrl-C, or a signal handler that takes a checkpoint, may come at any call.
@@ -117,13 +126,18 @@ class DatasetIterator(GetNext):
             return element
 
     def _open(self) -> Iterator[tuple[Mark, Any]]:
-        runs = _runs(self._plan, self._began.context(self._meter), moved(self._mark, self._failures))
-        return _one_ahead(runs) if any(isinstance(node, Prefetch) for node in self._plan.walk()) else runs
+        start, depth = moved(self._mark, self._failures), _prefetched(self._plan)
+        # Short runs keep what is made ahead close to what was asked for.
+        most = -(-depth // _RUNS_AHEAD) if depth > 0 else MAX_BLOCK_ROWS
+        runs = _runs(
+            self._plan, self._began.context(self._meter), start, Pace(nbytes=_BLOCK_BYTES, most=most)
+        )
+        return _made_ahead(runs, depth) if depth else runs
 
 
-def _runs(plan: Node, context: Context, start: Mark) -> Iterator[tuple[Mark, Any]]:
+def _runs(plan: Node, context: Context, start: Mark, pace: Pace) -> Iterator[tuple[Mark, Any]]:
     """Lists of elements, and between them single failures."""
-    for mark, block in forced(plan, context, start, Pace(nbytes=_BLOCK_BYTES)):
+    for mark, block in forced(plan, context, start, pace):
         elements, done = block.elements(), 0
         for position in (*block.failures(), len(elements)):
             if position > done:
@@ -133,10 +147,38 @@ def _runs(plan: Node, context: Context, start: Mark) -> Iterator[tuple[Mark, Any
             done = position + 1
 
 
-def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
-    """Makes each item while the one before is in use. No thread outlives the item that it makes."""
-    item = next(items, None)
-    while item is not None:
-        following = in_thread(lambda: next(items, None), "prefetch")
-        yield item
-        item = following.result()
+def _prefetched(node: Node) -> int:
+    """How many of a node's elements its last `prefetch` asks for; 0 if there is none."""
+    if isinstance(node, Prefetch):
+        return node.count
+    depth = max(filter(None, map(_prefetched, node.inputs)), default=0)
+    return -(-depth // max(node.sizes)) if isinstance(node, Batch) and depth > 0 else depth
+
+
+def _made_ahead(runs: Iterator[tuple[Mark, Any]], depth: int) -> Iterator[tuple[Mark, Any]]:
+    """A thread keeps `depth` elements ready, or one run under `AUTOTUNE`. It ends with this generator."""
+    made: SimpleQueue[Any] = SimpleQueue()
+    taken: SimpleQueue[int | None] = SimpleQueue()  # the room that the caller has made; `None` to stop
+
+    def size_of(run: Any) -> int:
+        return 1 if depth == AUTOTUNE or type(run) is Failure else len(run)
+
+    def make() -> None:
+        room = 1 if depth == AUTOTUNE else depth
+        for mark, run in runs:
+            made.put((mark, run))
+            room -= size_of(run)
+            while room <= 0 or not taken.empty():
+                if (more := taken.get()) is None:
+                    return
+                room += more
+
+    try:
+        maker = in_thread(make, "prefetch", beside_caller=True)
+        maker.add_done_callback(lambda _: made.put(None))
+        for mark, run in iter(made.get, None):
+            taken.put(size_of(run))
+            yield mark, run
+        maker.result()
+    finally:
+        taken.put(None)

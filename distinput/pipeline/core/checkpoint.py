@@ -3,8 +3,9 @@
 import json
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from itertools import zip_longest
+from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
+from itertools import islice
 from typing import Any, NamedTuple
 
 from distinput.errors import CheckpointError
@@ -13,6 +14,7 @@ from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Node
 
 VERSION = 3
+_SHOWN_DIFFERENCES = 3
 
 
 class Position(NamedTuple):
@@ -40,7 +42,10 @@ class Position(NamedTuple):
 
     def context(self, meter: Meter) -> Context:
         """In which to run the plan from here."""
-        return Context(meter, self.epoch, old_order=self.old_order)
+        earlier = json.loads(self.earlier)
+        return Context(
+            meter, self.epoch, old_order=self.old_order, global_seed=self.global_seed, earlier=earlier
+        )
 
 
 def snapshot(mark: Mark, element: int) -> str:
@@ -83,13 +88,25 @@ class Saveable(ABC):
     def _new_draft(self) -> Draft: ...
 
 
+class Mismatch(CheckpointError):
+    """The checkpoint is whole, but was saved from another pipeline."""
+
+
 def read(state: Any, pipeline: str) -> Position:
     """The position in `state`, which must have been saved from `pipeline`."""
     position, identities = parse(state)
-    for then, now in zip_longest(identities, json.loads(pipeline), fillvalue="nothing"):
-        if then != now:
-            raise CheckpointError(f"The checkpoint does not fit this dataset: {_difference(then, now)}.")
+    check_fit(identities, pipeline)
     return position
+
+
+def check_fit(identities: list[Any], pipeline: str, strict: bool = True) -> None:
+    if identities != (present := json.loads(pipeline)):
+        differences = "; ".join(islice(_differences(identities, present), _SHOWN_DIFFERENCES))
+        allows = "Loading it with strict=False allows" if strict else "strict=False allows only"
+        raise Mismatch(
+            f"The checkpoint does not fit this dataset: {differences}. {allows} other weights, further named "
+            "sources, and another size for the last batch() if no operation regroups its batches."
+        )
 
 
 def parse(state: Any) -> tuple[Position, list[Any]]:
@@ -146,8 +163,22 @@ def _old_position(saved: dict[str, Any]) -> Position:
     return position if has_begun else position.start_of(position.epoch)
 
 
+def _differences(then: list[Any], now: list[Any]) -> Iterator[str]:
+    matcher = SequenceMatcher(None, list(map(_dumps, then)), list(map(_dumps, now)))
+    for _, start, stop, new_start, new_stop in matcher.get_opcodes():
+        old, new = then[start:stop], now[new_start:new_stop]
+        if len(old) == len(new):
+            yield from (_difference(*pair) for pair in zip(old, new, strict=True) if pair[0] != pair[1])
+        else:
+            yield _difference(*(".".join(map(_name_of, each)) or "nothing" for each in (old, new)))
+
+
+def _name_of(identity: Any) -> str:
+    return identity["source"] if isinstance(identity, dict) else identity
+
+
 def _difference(then: Any, now: Any) -> str:
-    was, is_now = (each["source"] if isinstance(each, dict) else each for each in (then, now))
+    was, is_now = _name_of(then), _name_of(now)
     if was != is_now:
         return f"its pipeline has {was} where this one has {is_now}"
     if then.get("settings") != now.get("settings"):

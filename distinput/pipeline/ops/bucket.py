@@ -1,6 +1,5 @@
 """Batches of elements of similar length."""
 
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,10 +9,10 @@ import numpy as np
 
 from distinput.nest import Nest
 from distinput.pipeline.core.batches import Batched, Batcher
-from distinput.pipeline.core.blocks import Block, Rows, join
-from distinput.pipeline.core.calls import call_each
+from distinput.pipeline.core.blocks import Block, Concrete, join
+from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.collate import Pad
-from distinput.pipeline.core.cursor import Mark, forced, moved
+from distinput.pipeline.core.cursor import Mark, moved
 from distinput.pipeline.core.node import (
     Blocks,
     Context,
@@ -23,7 +22,44 @@ from distinput.pipeline.core.node import (
     size_if_certain,
     stage_name,
 )
+from distinput.pipeline.core.sizes import SizedCursor, as_columns, in_windows, measure
+from distinput.pipeline.core.tasks import Work, computed
 from distinput.pipeline.ops.grouping import Grouping
+
+
+@dataclass(frozen=True, eq=False)
+class SizedGrouping(Grouping):
+    """Makes padded batches, and chooses their rows by a function of each element."""
+
+    collate: Pad
+    size_fn: Callable[..., Any]
+
+    operation: ClassVar[str]
+    eager: ClassVar[bool] = True
+    calls_user: ClassVar[bool] = True
+    keeps_rows = True
+
+    @cached_property
+    def stage(self) -> str:
+        return stage_name(self.operation, self.size_fn)
+
+    def sizing(self, context: Context, too_large: Callable[[Any], Any], problem: str) -> Work:
+        caller = Caller(self, context)
+
+        def work(block: Concrete) -> tuple[Concrete, np.ndarray]:
+            with context.meter.stage(self.stage):
+                rows, sizes = measure(self.size_fn, block, self.stage, caller, too_large, problem)
+                return as_columns(rows), sizes
+
+        return work
+
+    @cached_property
+    def spec(self) -> Nest:
+        return self.batch_spec(None)
+
+    @cached_property
+    def size(self) -> Size:
+        return size_if_certain(self.input)
 
 
 @dataclass
@@ -37,23 +73,20 @@ class _Open:
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket(Grouping):
-    collate: Pad
-    length_fn: Callable[..., Any]
+class Bucket(SizedGrouping):
     boundaries: tuple[int, ...]
     batch_sizes: tuple[int, ...]
     to_boundary: bool
 
-    eager: ClassVar[bool] = True
-    calls_user: ClassVar[bool] = True
-    keeps_rows = True
+    operation: ClassVar[str] = "bucket_by_sequence_length"
 
     def run(self, context: Context, state: State) -> Blocks:
         # The state names each open bucket's first element; a restore reads on from the oldest.
         start, number, firsts, resume_at = state or (None, 0, [None] * len(self.batch_sizes), 0)
-        stage = stage_name("bucket_by_sequence_length", self.length_fn)
         widths = [edge - 1 if self.to_boundary else None for edge in self.boundaries] + [None]
-        batchers = [Batcher(stage, replace(self.collate, width=width), context.meter) for width in widths]
+        batchers = [
+            Batcher(self.stage, replace(self.collate, width=width), context.meter) for width in widths
+        ]
         batchers = batchers if self.to_boundary else batchers[:1] * len(batchers)
         buckets: list[_Open | None] = [None] * len(batchers)
 
@@ -66,14 +99,17 @@ class Bucket(Grouping):
             assert bucket is not None
             return Batched(join(bucket.pieces), np.array([0, bucket.count]), batchers[which])
 
+        limit = max(self.boundaries, default=0) if self.to_boundary else np.inf
+        problem = "With pad_to_bucket_boundary, a length of {:.15g} has no boundary above it."
+        work = self.sizing(context, lambda lengths: lengths >= limit, problem)
         end: Mark = start or [None, 0]
-        for mark, block in forced(self.input, self.upstream(context), start):
+        for mark, block, lengths in computed(self.input, self.upstream(context), start, work):
             before = state if number < resume_at else position(mark)
-            with context.meter.stage(stage):
-                block = block.rows()
-                choices, failures = self._choose(block, stage)
+            with context.meter.stage(self.stage):
+                choices, failed = np.searchsorted(self.boundaries, lengths, "right"), block.failures()
+                choices[failed] = -1
                 # Each goes out at the position of the element that completes it.
-                ready = {row: failed for row, failed in failures.items() if number + row >= resume_at}
+                ready = {row: block.take(slice(row, row + 1)) for row in failed if number + row >= resume_at}
                 for which, size in enumerate(self.batch_sizes):
                     rows = np.flatnonzero(choices == which)
                     # Earlier rows had gone out when the state was saved.
@@ -94,36 +130,42 @@ class Bucket(Grouping):
             before = position(end)
             yield before, join([close(which) for which, bucket in enumerate(buckets) if bucket])
 
-    def _choose(self, block: Rows, stage: str) -> tuple[np.ndarray, dict[int, Block]]:
-        """Each element's bucket, which is -1 for those that failed, and their failures."""
-        lengths = call_each(self.length_fn, block, stage)
-        plain = set(map(type, lengths.items)) == {int}
-        if plain and not (self.to_boundary and max(lengths.items) >= max(self.boundaries, default=0)):
-            return np.searchsorted(self.boundaries, lengths.items, "right"), {}
-        choices = call_each(self._bucket_of, lengths, stage, unpack=False)
-        failures: dict[int, Block] = {row: choices.take(slice(row, row + 1)) for row in choices.failures()}
-        chosen = [-1 if row in failures else which for row, which in enumerate(choices.items)]
-        return np.array(chosen), failures
-
-    def _bucket_of(self, length: Any) -> int:
-        which = bisect_right(self.boundaries, length)
-        if self.to_boundary and which == len(self.boundaries):
-            raise ValueError(f"With pad_to_bucket_boundary, a length of {length} has no boundary above it.")
-        return which
-
     def describe(self) -> str:
         padding = ", pad_to_bucket_boundary=True" if self.to_boundary else ""
-        arguments = f"{function_name(self.length_fn)}, {list(self.boundaries)}, {list(self.batch_sizes)}"
-        return f"bucket_by_sequence_length({arguments}{padding}{self.dropping()})"
-
-    @cached_property
-    def spec(self) -> Nest:
-        return self.batch_spec(None)
-
-    @cached_property
-    def size(self) -> Size:
-        return size_if_certain(self.input)
+        arguments = f"{function_name(self.size_fn)}, {list(self.boundaries)}, {list(self.batch_sizes)}"
+        return f"{self.operation}({arguments}{padding}{self.dropping()})"
 
     @cached_property
     def batch_axes(self) -> tuple[tuple[int, ...], ...]:
         return (self.batch_sizes, *self.input.batch_axes)
+
+
+@dataclass(frozen=True, eq=False)
+class BatchBySize(SizedGrouping):
+    """Sorts each `window` elements by size, and cuts them into the largest batches that the budget allows."""
+
+    max_total: int
+    window: int
+
+    operation: ClassVar[str] = "batch_by_size"
+
+    def run(self, context: Context, state: State) -> Blocks:
+        batcher = Batcher(self.stage, self.collate, context.meter)
+
+        def group(block: Block, sizes: np.ndarray) -> tuple[Block, np.ndarray]:
+            order, bounds = np.argsort(-sizes, kind="stable"), [0]
+            while (first := bounds[-1]) < len(order):
+                largest = sizes[order[first]]
+                bounds.append(int(min(len(order), first + self.max_total // (largest or 1))))
+            return Batched(block.take(order), np.array(bounds), batcher), order[bounds[:-1]]
+
+        problem = f"A size of {{:.15g}} is more than max_total={self.max_total}."
+        work = self.sizing(context, lambda sizes: sizes > self.max_total, problem)
+        return in_windows(SizedCursor(self.input, self.upstream(context), state, work), self.window, group)
+
+    def describe(self) -> str:
+        return f"{self.operation}({function_name(self.size_fn)}, {self.max_total}, window={self.window})"
+
+    @cached_property
+    def batch_axes(self) -> tuple[tuple[int, ...], ...]:
+        return ((1, self.window), *self.input.batch_axes)  # No batch counts as short.

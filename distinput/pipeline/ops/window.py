@@ -1,6 +1,8 @@
 """Windows that slide over the elements."""
 
 import math
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -9,8 +11,11 @@ import numpy as np
 
 from distinput.nest import Nest
 from distinput.pipeline.core.batches import Batched, Batcher
-from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, ForcedCursor
-from distinput.pipeline.core.node import Blocks, Context, Size, State
+from distinput.pipeline.core.blocks import Block, Concrete
+from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, Mark
+from distinput.pipeline.core.node import Blocks, Context, Node, Size, State
+from distinput.pipeline.core.tasks import computed
 from distinput.pipeline.ops.grouping import Grouping
 from distinput.ragged import offsets_of, spans
 
@@ -26,13 +31,15 @@ class Window(Grouping):
     batch_axes = ()
 
     def run(self, context: Context, state: State) -> Blocks:
-        cursor = ForcedCursor(self.input, self.upstream(context), state)
+        # Windows may overlap, so a function must have run before its results are picked.
+        kind = _ComputedCursor if any(node.calls_user for node in self.input.walk()) else Cursor
+        cursor = kind(self.input, self.upstream(context), state)
         batcher = Batcher("window", self.collate, context.meter)
         span = (self.length - 1) * self.stride + 1
         reach = max(span, self.shift)
-        most = max(1, MAX_BLOCK_ROWS // self.length) * self.shift
-        while ready := cursor.ready(most):
-            before, count = cursor.mark(), cursor.fill(ready + reach - 1)
+        while ready := cursor.ready(sys.maxsize):
+            # Blocks are joined only for the windows that lie across them, since one may be a whole source.
+            before, count = cursor.mark(), ready if ready >= reach else cursor.fill(ready + reach - 1)
             rows = cursor.look(count)
             failed = np.array(rows.failures(), np.int64)
             if count >= span:
@@ -43,13 +50,19 @@ class Window(Grouping):
                 stop = failed[-1] + 1
             else:
                 return
-            starts = np.arange(0, min(stop, most), self.shift)
-            sizes = np.minimum(self.length, -((starts - count) // self.stride))
-            index = spans(starts, sizes, self.stride)
+            starts = range(0, stop, self.shift)
             if len(failed):
-                index, sizes = _with_failures(index, sizes, starts, reach, failed)
-            yield before, Batched(rows.take(index), offsets_of(sizes), batcher)
+                starts = starts[: max(1, MAX_BLOCK_ROWS // self.length)]
+                index, sizes = _with_failures(*self.members(starts, count), as_array(starts), reach, failed)
+                yield before, Batched(rows.take(index), offsets_of(sizes), batcher)
+            else:
+                yield before, Windows(rows, starts, self, batcher)
             cursor.advance(cursor.fill(len(starts) * self.shift))
+
+    def members(self, starts: Index, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the windows that begin at `starts` among `count` rows, and how many each has."""
+        sizes = np.minimum(self.length, -((as_array(starts) - count) // self.stride))
+        return spans(as_array(starts), sizes, self.stride), sizes
 
     def describe(self) -> str:
         return f"window({self.length}, shift={self.shift}, stride={self.stride}{self.dropping()})"
@@ -65,6 +78,36 @@ class Window(Grouping):
             return rows
         last = (self.length - 1) * self.stride if self.drop_remainder else 0
         return len(range(0, int(rows) - last, self.shift))
+
+
+class _ComputedCursor(Cursor):
+    @staticmethod
+    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
+        return ((start, block) for start, block, _ in computed(node, context, mark))
+
+
+class Windows(Block):
+    """The windows that begin at rows `starts`. They take no room until they are forced."""
+
+    def __init__(self, rows: Block, starts: Index, node: Window, batcher: Batcher):
+        self._rows = rows
+        self._starts = starts
+        self._node = node
+        self._batcher = batcher
+        self.origins = rows.origins.take(as_selection(starts))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def volume(self) -> int:
+        return len(self) * self._node.length
+
+    def take(self, selection: Selection) -> Block:
+        return Windows(self._rows, select(self._starts, selection), self._node, self._batcher)
+
+    def force(self) -> Concrete:
+        index, sizes = self._node.members(self._starts, len(self._rows))
+        return Batched(self._rows.take(index), offsets_of(sizes), self._batcher, self.origins).force()
 
 
 def _with_failures(
