@@ -4,10 +4,12 @@ import errno
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from distinput.errors import DataError
 from distinput.formats.io.files import File
 from distinput.nest import Nest
 
@@ -59,6 +61,16 @@ def is_damage(error: BaseException | None) -> bool:
     return not (inaccessible or isinstance(error, Misread | MemoryError)) and is_damage(error.__cause__)
 
 
+@contextmanager
+def suppress_damage() -> Iterator[None]:
+    """For a look ahead: the reader will meet the same damage, and report it in its place."""
+    try:
+        yield
+    except Exception as error:  # each codec has errors of its own
+        if not is_damage(error):
+            raise
+
+
 class Format(ABC):
     """Reads one kind of file. It is picklable, and holds no open file between calls.
 
@@ -83,6 +95,10 @@ class Format(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """The arguments that decide what is read, as JSON-able data. A checkpoint must match them."""
+
+    def ragged(self) -> Nest:
+        """For blocks that are lists: a nest that marks with `True` what would be `Ragged` as a column."""
+        return None
 
     def can_cut(self, file: File) -> bool:
         """Whether reading can begin in the middle of `file` without reading what comes before."""
@@ -127,3 +143,15 @@ class Format(ABC):
     @abstractmethod
     def locate(self, file: File, position: int) -> str:
         """The record as a person would look for it, such as "line 17". Called only for errors."""
+
+    @contextmanager
+    def _blaming(self, file: File) -> Iterator[None]:
+        """For `prepare`: what goes wrong becomes a `DataError` that names `file`."""
+        try:
+            yield
+        except BadRecord as error:
+            raise DataError(
+                f"{self.name}: {file.path}, {self.locate(file, error.position)}: {error}"
+            ) from None
+        except OSError as error:
+            raise DataError(f"{self.name}: {file.path}: {error}") from error

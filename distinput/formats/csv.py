@@ -2,9 +2,11 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +15,19 @@ import pyarrow.csv
 
 from distinput.errors import check_int
 from distinput.formats import csv_cells
-from distinput.formats.arrow import columns_of
-from distinput.formats.base import BadRecord, Records
-from distinput.formats.csv_quotes import Quotes
+from distinput.formats.base import BadRecord, Misread, Records, suppress_damage
+from distinput.formats.csv_quotes import QUOTE_HINT, Quotes
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.lines import MAX_RECORD_BYTES, PROBE_BYTES, Chunk, LineFormat, decode, line_ends
-from distinput.formats.tables import TableFormat, check_names, spread
+from distinput.formats.tables import TableFormat, check_names, for_each_file, spread
 
 SAMPLE_BYTES = 8 << 20
 MAX_BAD_SAMPLE_ROWS = 100
+MAX_KEPT_HEADERS = 256
 _DELIMITERS = ",;\t|"
 _TITLE_HINT = "If a title is above the header, pass skip_lines=."
+_HEADER_HINT = "If the file has no header, pass header=False or header=[names]."
 
 
 class Header(NamedTuple):
@@ -42,7 +45,6 @@ class Header(NamedTuple):
 
 class CsvFormat(TableFormat, LineFormat):
     name = "from_csv"
-    aligns_exactly = False
 
     def __init__(
         self,
@@ -51,28 +53,47 @@ class CsvFormat(TableFormat, LineFormat):
         dtypes: Any = None,
         fill: Any = None,
         delimiter: str | None = None,
-        header: Any = True,
+        header: Any = None,
         skip_lines: int = 0,
+        quote: str | None = '"',
+        trust_quotes: bool = False,
+        null_values: Any = None,
         encoding: str = "utf-8",
     ):
         TableFormat.__init__(self, columns, dtypes, fill)
         LineFormat.__init__(self, encoding)
         if any(map(pa.types.is_nested, self.dtypes.values())):
             raise ValueError("A CSV cell holds one value, so dtypes cannot have lists or structs.")
-        if not isinstance(delimiter, str | None):
-            raise TypeError(f"delimiter must be a string, not {delimiter!r}.")
-        if delimiter is not None and not re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', delimiter):
-            raise ValueError(f"delimiter must be one ASCII character, no quote or line end: {delimiter!r}.")
-        self.delimiter = delimiter or ""  # `prepare` finds one that was not given
-        self.header = header if isinstance(header, bool) else check_names("header", header)
+        self.quote = _check_mark("quote", quote)
+        self.delimiter = _check_mark("delimiter", delimiter) or ""  # `prepare` finds one that was not given
+        if self.delimiter == self.quote:
+            raise ValueError(f"delimiter and quote must differ, but both are {quote!r}.")
+        self.header = header is None or (
+            header if isinstance(header, bool) else check_names("header", header)
+        )
         self.skip_lines = check_int("skip_lines", skip_lines, 0)
+        self.trust_quotes = trust_quotes
+        self.null_values = csv_cells.check_null_values(null_values)
+        self.aligns_exactly = quote is None
+        # Whoever names a column has seen the header.
+        self._doubts_header = header is None and not (self.columns or self.dtypes or self.fill)
         self._has_quoted_lines = False
+        self._inferred: dict[str, pa.DataType] = {}
+        self._headers: dict[File, Header | None] = {}  # each range of a file needs its header
 
     def settings(self) -> dict[str, Any]:
-        layout = {"delimiter": self.delimiter, "header": self.header, "skip_lines": self.skip_lines}
+        layout: dict[str, Any] = {
+            "delimiter": self.delimiter,
+            "header": self.header,
+            "skip_lines": self.skip_lines,
+        }
+        # Checkpoints from before these arguments existed must match their defaults.
+        layout |= {} if self.quote == '"' else {"quote": self.quote}
+        layout |= {"null_values": self.null_values} if self.null_values else {}
         return {**super().settings(), **layout, "encoding": self.encoding}
 
     def prepare(self, files: tuple[File, ...]) -> None:
+        LineFormat.prepare(self, files)
         for first in files:
             with self._blaming(first):
                 self.delimiter = self.delimiter or self._guess_delimiter(first)
@@ -119,7 +140,7 @@ class CsvFormat(TableFormat, LineFormat):
             return None
         guesses: set[int | None] = {None} if start == body else {None, -1}  # no quote is open, or one is
         for chunk in self._chunks(file, start, None, block_bytes=min(back + PROBE_BYTES, 1 << 17)):
-            readings = [Quotes(chunk.data, self.delimiter, opened, reach) for opened in guesses]
+            readings = [Quotes(chunk.data, self.delimiter, self.quote, opened, reach) for opened in guesses]
             all_ends = [reading.record_ends() + chunk.offset for reading in readings]
             answers = {next(iter(ends[ends >= byte].tolist()), None) for ends in all_ends}
             if answers != {None}:
@@ -134,7 +155,14 @@ class CsvFormat(TableFormat, LineFormat):
                 yield rows
 
     def _record_ends(self, data: bytes) -> np.ndarray:
-        return Quotes(data, self.delimiter).record_ends() if b'"' in data else line_ends(data)
+        return (
+            Quotes(data, self.delimiter, self.quote).record_ends()
+            if self._has_quotes(data)
+            else line_ends(data)
+        )
+
+    def _has_quotes(self, data: bytes) -> bool:
+        return self.quote is not None and self.quote.encode() in data
 
     def _top(self, file: File) -> int | None:
         """Where the lines to skip end, or `None` if nothing follows them."""
@@ -152,7 +180,9 @@ class CsvFormat(TableFormat, LineFormat):
         top = self._top(file)
         chunks = () if top is None else self._chunks(file, top, None, block_bytes=4 * PROBE_BYTES)
         data = next((chunk.data for chunk in chunks if chunk.data.strip()), b"")
-        lines = [line for line in re.sub(b'"[^"]*("|$)', b"_", data).split(b"\n") if line.strip()]
+        if self.quote:
+            data = re.sub("{0}[^{0}]*({0}|$)".format(re.escape(self.quote)).encode(), b"_", data)
+        lines = [line for line in data.split(b"\n") if line.strip()]
         if not lines:
             return ""
         counts = {mark: np.array([line.count(mark.encode()) for line in lines]) for mark in _DELIMITERS}
@@ -171,6 +201,13 @@ class CsvFormat(TableFormat, LineFormat):
         return found[0] if found else ","
 
     def _header(self, file: File) -> Header | None:
+        if (header := self._headers.get(file)) is None:
+            if len(self._headers) >= MAX_KEPT_HEADERS:
+                self._headers.clear()
+            header = self._headers[file] = self._read_header(file)
+        return header
+
+    def _read_header(self, file: File) -> Header | None:
         top = self._top(file)
         chunk = None if top is None else next(self._rows(file, top, None, block_bytes=PROBE_BYTES), None)
         if chunk is None:
@@ -193,40 +230,72 @@ class CsvFormat(TableFormat, LineFormat):
         return Header(names, text.rstrip(b"\r\n"), position, body, frozenset(names) - frozenset(written))
 
     def _split(self, record: bytes) -> list[str]:
-        Quotes(record, self.delimiter).check()
+        Quotes(record, self.delimiter, self.quote).check()
         return self._arrow_table(record, None).column_names
+
+    def _check_columns(self, found: Sequence[str], expected: Sequence[str], position: int = 0) -> None:
+        """A file must have each expected column once and, unless `columns` chose among them, no other."""
+        if missing := [name for name in expected if name not in found]:
+            raise BadRecord(position, f"The columns {missing} are missing. The file has {list(found)}.")
+        if repeated := [name for name in dict.fromkeys(expected) if found.count(name) > 1]:
+            raise BadRecord(
+                position,
+                f"More than one column is named {' or '.join(map(repr, repeated))}. To name the columns "
+                f"yourself, pass header=[names] and skip_lines=1. {_HEADER_HINT}",
+            )
+        if self.columns is None and (extra := [name for name in found if name not in expected]):
+            raise BadRecord(
+                position,
+                f"The columns {extra} are not in the first file. Pass columns= to choose shared ones.",
+            )
 
     def _infer_schema(self, header: Header, files: list[File]) -> None:
         names = self.columns or header.columns
-        rename = "To name the columns yourself, pass header=[names], and skip_lines=1 if they have names."
-        if self.header is True and csv_cells.looks_like_data(header.names):
-            raise BadRecord(header.position, f"The header is all numbers, so it may be a row. {rename}")
         if self.columns is None and "" in names and header.names.count("") > (names[0] == ""):
             raise BadRecord(
-                header.position, f"A column has no name in {header.names}. {_TITLE_HINT} {rename}"
+                header.position,
+                f"A column has no name in {header.names}. {_TITLE_HINT} To name the columns yourself, "
+                "pass header=[names], and skip_lines=1 if they have names.",
             )
         self._check_columns(header.columns, names, header.position)
-        samples = [table for file in files for table in self._sample(file, names, SAMPLE_BYTES // len(files))]
-        types = {}
-        for name in names:
-            cells = pa.chunked_array([part for table in samples for part in table[name].chunks], pa.string())
-            try:
-                types[name] = self.dtypes[name] if name in self.dtypes else csv_cells.infer_type(name, cells)
-            except ValueError as error:
-                raise BadRecord(header.position, str(error)) from None
-        self._settle(types)
+        samples = for_each_file(
+            lambda file: list(self._sample(file, names, SAMPLE_BYTES // len(files))), files
+        )
+        empty = pa.table(dict.fromkeys(names, pa.array([], pa.string())))
+        sample = pa.concat_tables([empty, *chain.from_iterable(samples)])
+        columns = {name: csv_cells.Sample(sample[name]) for name in names if name not in self.dtypes}
+        if self._doubts_header and csv_cells.looks_like_data(columns):
+            raise BadRecord(
+                header.position,
+                f"The first line looks like a row: {reprlib.repr(header.names)}. {_HEADER_HINT} "
+                "If it is the header, pass header=True.",
+            )
+        try:
+            csv_cells.check_unambiguous(columns)
+        except ValueError as error:
+            raise BadRecord(header.position, str(error)) from None
+        self._inferred = {name: column.kind for name, column in columns.items()}
+        types = self._inferred | self.dtypes
+        self._settle(
+            {name: types[name] for name in names},
+            gaps={name for name, column in columns.items() if column.has_gaps},
+            large={name for name, column in columns.items() if column.is_large},
+        )
 
     def _sample(self, file: File, names: list[str], budget: int) -> Iterator[pa.Table]:
-        """The first rows, as text. What is wrong with the file is reported when it is read."""
+        """The first rows, as text. Damage is reported when the file is read."""
         bad_rows = 0
-        with suppress(BadRecord):
+        with self._blaming(file), suppress_damage():
             if header := self._header(file):
                 self._check_columns(header.columns, names)
                 for chunk in self._rows(file, header.body, None):
-                    self._has_quoted_lines |= chunk.data.count(b"\n") > len(self._record_ends(chunk.data))
+                    if chunk.data.count(b"\n") > len(self._record_ends(chunk.data)):
+                        self._has_quoted_lines = True
                     for part in isolate(partial(self._cells, header, names, chunk), chunk.positions):
                         if isinstance(part, Records):
                             yield part.data
+                        elif self.delimiter == "\t" and not self.trust_quotes and QUOTE_HINT in part.cause:
+                            raise Misread(part.position, part.cause)
                         elif (bad_rows := bad_rows + 1) > MAX_BAD_SAMPLE_ROWS:
                             return
                     if chunk.offset + len(chunk.data) >= budget:
@@ -235,15 +304,18 @@ class CsvFormat(TableFormat, LineFormat):
     def _convert(self, header: Header, schema: pa.Schema, chunk: Chunk, first: int, stop: int) -> Any:
         cells = self._cells(header, schema.names, chunk, first, stop)
         arrays = [
-            csv_cells.convert(name, column.chunk(0), kind, name not in self.dtypes)
+            csv_cells.convert(name, column.chunk(0), kind, self._inferred.get(name))
             for name, column, kind in zip(schema.names, cells.columns, schema.types, strict=True)
         ]
-        return columns_of(pa.record_batch(arrays, schema), self.fill)
+        return self._data_of(pa.record_batch(arrays, schema))
 
     def _cells(self, header: Header, names: list[str], chunk: Chunk, first: int, stop: int) -> pa.Table:
         data = chunk.joined(first, stop)
-        if b'"' in data or b"\r" in data:
-            Quotes(data, self.delimiter).check()
+        if self._has_quotes(data) or b"\r" in data:
+            Quotes(data, self.delimiter, self.quote).check()
+        if self.delimiter == "\t" and not self.trust_quotes and data.count(b"\n", 0, -1) >= stop - first:
+            for row in range(first, stop):
+                _check_not_joined(chunk.joined(row, row + 1), len(header.names))
         if len(header.names) > 1 and header.text and header.text in data:
             rows = (chunk.joined(row, row + 1).removeprefix(codecs.BOM_UTF8) for row in range(first, stop))
             if any(row.rstrip(b"\r\n") == header.text for row in rows):
@@ -271,6 +343,8 @@ class CsvFormat(TableFormat, LineFormat):
         table = table.select(range(len(names)))
         for name in header.padded.intersection(names):
             table = table.set_column(names.index(name), name, csv_cells.trimmed(table[name]))
+        if self.null_values:
+            table = pa.table([csv_cells.nulled(cells, self.null_values) for cells in table.columns], names)
         return table
 
     def _arrow_table(self, data: bytes, names: list[str] | None, options: Any = None) -> pa.Table:
@@ -279,6 +353,26 @@ class CsvFormat(TableFormat, LineFormat):
         return pyarrow.csv.read_csv(
             pa.BufferReader(padded),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(padded) + 1, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter, quote_char=self.quote or False, newlines_in_values=True
+            ),
             options,
+        )
+
+
+def _check_mark(argument: str, mark: Any) -> str | None:
+    if not isinstance(mark, str | None):
+        raise TypeError(f"{argument} must be a string, not {mark!r}.")
+    if mark is not None and not re.fullmatch(r"(?![\r\n])[\x01-\x7f]", mark):
+        raise ValueError(f"{argument} must be one ASCII character, and no line end: {mark!r}.")
+    return mark
+
+
+def _check_not_joined(record: bytes, width: int) -> None:
+    """Many writers of tab-separated files never quote, so a quotation mark in their text can swallow rows."""
+    lines = record.rstrip(b"\r\n").split(b"\n")
+    if len(lines) > 1 and lines[0].count(b"\t") == lines[-1].count(b"\t") == width - 1:
+        raise ValueError(
+            f"Quotes join {len(lines)} lines that may each be a row. {QUOTE_HINT} "
+            "If they do enclose a field, pass trust_quotes=True."
         )

@@ -9,7 +9,8 @@ import numpy as np
 
 from distinput.formats.lines import NEWLINE, line_ends
 
-QUOTE, RETURN = ord('"'), ord("\r")
+RETURN = ord("\r")
+QUOTE_HINT = "If quotation marks are only text, pass quote=None."
 
 
 class Quotes:
@@ -19,10 +20,12 @@ class Quotes:
     for more than `reach` bytes counts as closed.
     """
 
-    def __init__(self, data: bytes, delimiter: str, opened: int | None = None, reach: int = 1 << 62):
+    def __init__(
+        self, data: bytes, delimiter: str, quote: str | None, opened: int | None = None, reach: int = 1 << 62
+    ):
         self._data, self._delimiter, self._reach = data, ord(delimiter), reach
         self._bytes = np.frombuffer(data, np.uint8)
-        quotes = np.flatnonzero(self._bytes == QUOTE)
+        quotes = np.flatnonzero(self._bytes == ord(quote)) if quote else np.empty(0, np.int64)
         firsts = np.flatnonzero(np.diff(quotes, prepend=-2) > 1)
         self._runs, self._lengths = quotes[firsts], np.diff(firsts, append=len(quotes))
         self._starts_field = self._separates(self._runs - 1)
@@ -46,11 +49,13 @@ class Quotes:
     def check(self) -> None:
         """Refuse what Arrow would read in a way that the writer may not have meant."""
         if self._leaves_open[-1]:
-            raise ValueError("A quoted field is never closed.")
+            raise ValueError(f"A quoted field is never closed. {QUOTE_HINT}")
         closes = np.where(self._lengths % 2, True, self._starts_field)
         closes &= self._is_quoted(self._runs) == self._lengths % 2
         if not self._separates((self._runs + self._lengths)[closes]).all():
-            raise ValueError('Text follows a closing quote. Inside a quoted field, write a quote as "".')
+            raise ValueError(
+                f"Text follows a closing quote. Inside a quoted field, write a quote twice. {QUOTE_HINT}"
+            )
         if b"\r" in self._data:
             returns = np.flatnonzero(self._bytes[:-1] == RETURN)
             following = self._bytes[returns + 1]

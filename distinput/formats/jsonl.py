@@ -1,11 +1,10 @@
-"""JSON Lines: a dict for each line."""
+"""JSON Lines: a value for each line, or for each item of a file that is one array."""
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -13,215 +12,250 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from distinput.formats.arrow import columns_of, is_list
-from distinput.formats.base import BadRecord, Records
+from distinput.formats import json_array
+from distinput.formats.arrow import ANY, columns_of, parts
+from distinput.formats.base import BadRecord, Records, suppress_damage
+from distinput.formats.framing import describe_record
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
-from distinput.formats.lines import Chunk, LineFormat, decode
-from distinput.formats.tables import TableFormat, spread
+from distinput.formats.json_array import BLANK
+from distinput.formats.json_cells import Conformer, TypeChooser, parsed_type
+from distinput.formats.lines import PROBE_BYTES, Chunk, LineFormat, decode
+from distinput.formats.tables import TableFormat, for_each_file, spread
+from distinput.nest import Nest
 
 SAMPLE_BYTES = 2 << 20
-_BLANK = b" \t\r\n"
+PROBED_FILES = 256
+_NAN_VALUE = re.compile(rb"NaN\s*[,\]}]")
 _STRING_OR_NAN = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|NaN')
-_CONSTANTS = {"NaN": None, "Infinity": np.inf, "-Infinity": -np.inf}
-_FAMILIES = {bool: pa.bool_(), str: pa.string(), int: "number", float: "number", list: "list", dict: "object"}
 
 
 class JsonlFormat(TableFormat, LineFormat):
+    """Arrow parses a chunk whose lines all fit the schema. Python parses any other, to the same effect."""
+
     name = "from_jsonl"
 
     def __init__(self, columns: Any = None, *, dtypes: Any = None, fill: Any = None, encoding: str = "utf-8"):
         TableFormat.__init__(self, columns, dtypes, fill)
         LineFormat.__init__(self, encoding)
+        self._has_arrays = False
+        self._required: list[str] = []  # the columns that every file must have
+        self._arrow_options: pyarrow.json.ParseOptions | None = None  # stays None if only Python will do
+
+    def spec(self) -> Nest:
+        return super().spec() if self.schema and not _has_any(self.schema) else None
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "encoding": self.encoding}
 
     def prepare(self, files: tuple[File, ...]) -> None:
+        LineFormat.prepare(self, files)
+        probed = spread(files, PROBED_FILES)
+        self._has_arrays = set(for_each_file(self._is_array, probed)) - {None} == {True}
         picked = spread(files)
-        samples = [(file, rows) for file in picked if (rows := self._sample(file, len(picked)))]
-        samples = samples or next(([(file, rows)] for file in files if (rows := self._sample(file, 1))), [])
-        if not samples:
-            for file in files:
-                self._check_blank(file)
-            return
-        rows = [row for _, rows in samples for row in rows]
-        names = self.columns or self._keys(rows, "")
-        for file, sample in samples:
-            with self._blaming(file):
-                self._check_keys(sample, names, [rows for _, rows in samples])
-        with self._blaming(samples[0][0]):
-            self._settle({name: self._infer(name, [row.get(name) for row in rows]) for name in names})
+        sample = partial(self._sample, nbytes=SAMPLE_BYTES // max(1, len(picked)))
+        samples = [pair for pair in zip(picked, for_each_file(sample, picked), strict=True) if pair[1]]
+        samples = samples or next(([(file, values)] for file in files if (values := sample(file))), [])
+        if samples:
+            with self._blaming(samples[0][0]):
+                self._infer_schema([values for _, values in samples])
+        if self._required:
+            list(for_each_file(self._check_file, probed))
+
+    def can_cut(self, file: File) -> bool:
+        return super().can_cut(file) and not self._has_arrays
+
+    def locate(self, file: File, position: int) -> str:
+        if not position or self._array_start(file) is None:
+            return super().locate(file, position)
+        chunks = self._rows(file, 0, None)
+        return describe_record(chain.from_iterable(chunk.positions.tolist() for chunk in chunks), position)
 
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
-        if self.schema is not None:
-            for chunk in self._rows(file, start, stop):
-                yield from isolate(partial(self._convert, self.schema, chunk), chunk.positions)
+        if self.schema is None:
+            return
+        # Only a null in a required column calls for a look at the file's first lines.
+        lacked = cache(partial(self._lacked, file))
+        for chunk in self._rows(file, start, stop):
+            convert = partial(self._convert, chunk, cache(partial(_parse_lines, chunk)), lacked)
+            yield from isolate(convert, chunk.positions)
 
-    def _rows(self, file: File, start: int, stop: int | None) -> Iterator[Chunk]:
-        return (chunk.without_blanks(_BLANK) for chunk in self._chunks(file, start, stop))
+    def _convert(
+        self,
+        chunk: Chunk,
+        lines: Callable[[], list[Any]],
+        lacked: Callable[[], list[str]],
+        first: int,
+        stop: int,
+    ) -> Any:
+        table = self._parse_table(chunk, first, stop)
+        if table is not None and not (any(table[name].null_count for name in self._required) and lacked()):
+            with suppress(ValueError):
+                return columns_of(table, self.fill)
+        return self._conform(lines()[first:stop], lacked)
 
-    def _check_blank(self, file: File) -> None:
-        """Where no object was found, a file must have nothing at all."""
+    def _is_array(self, file: File) -> bool | None:
+        """Whether `file` is one array, or has one on each line. `None` if it begins with no array."""
+        with self._blaming(file), suppress_damage(), self._open(file) as stream:
+            start = json_array.opening(stream)
+            return start if start is None else not json_array.has_array_lines(stream, start)
+        return None
+
+    def _array_start(self, file: File) -> int | None:
+        if self._has_arrays:
+            with suppress_damage(), self._open(file) as stream:
+                return json_array.opening(stream)
+        return None
+
+    def _rows(self, file: File, start: int, stop: int | None, nbytes: int | None = None) -> Iterator[Chunk]:
+        if (first := self._array_start(file)) is None:
+            chunks = self._chunks(file, start, stop, block_bytes=nbytes)
+        elif start != stop:
+            start = max(start, first)
+            items = self._chunks(file, start, None, json_array.item_ends, block_bytes=nbytes)
+            chunks = json_array.as_lines(items, start)
+        else:
+            return
+        for chunk in chunks:
+            if len((rows := chunk.without_blanks(BLANK)).ends):
+                yield rows
+
+    def _sample(self, file: File, nbytes: int) -> list[Any]:
+        """The first values. Damage is reported when the file is read."""
+        with self._blaming(file), suppress_damage():
+            for chunk in self._rows(file, 0, None, nbytes):
+                lines = _parse_lines(chunk)
+                values = [line for line in lines if not isinstance(line, ValueError)]
+                if isinstance(lines[0], ValueError) and dict not in set(map(type, values)):
+                    hint = "Each line must be one JSON value, unless the whole file is one array."
+                    return [BadRecord(int(chunk.positions[0]), f"{lines[0]} {hint}")]
+                return values
+        return []
+
+    def _infer_schema(self, samples: list[list[Any]]) -> None:
+        by_file = [[value for value in values if type(value) is dict] for values in samples]
+        rows = list(chain.from_iterable(by_file))
+        if not rows and isinstance(samples[0][0], BadRecord):
+            raise samples[0][0]
+        chooser = TypeChooser(self.dtypes, self.fill)
+        keys = chooser.keys(rows)
+        needed = [name for name in self.columns or () if name not in self.dtypes and name not in self.fill]
+        if missing := [name for name in needed if name not in keys]:
+            raise BadRecord(0, _lacking(missing, keys))
+        # A key that some lines lack may well be absent from the first lines of a file.
+        self._required = [
+            name for name in needed if any(own and all(name in row for row in own) for own in by_file)
+        ]
+
+        def types_of(names: list[str]) -> dict[str, pa.DataType]:
+            try:
+                return {name: chooser.choose(name, [row.get(name) for row in rows]) for name in names}
+            except RecursionError:
+                return dict.fromkeys(names, ANY)
+
+        self._settle(types_of(self.columns or keys), chooser.gaps, chooser.large)
+        assert self.schema is not None
+        # A missing boolean is `None`, as in the file.
+        self._late_gaps = {name: gap for name, gap in self._late_gaps.items() if name in chooser.integers}
+        schema, unknown_keys = self.schema, "error"
+        if self.columns and any(map(pa.types.is_struct, _part_types(schema))):
+            # Arrow ignores unknown keys at every depth or at none, and those inside a column must be kept.
+            others = types_of([key for key in keys if key not in self.columns])
+            schema = pa.schema([*schema, *others.items()])
+        elif self.columns:
+            unknown_keys = "ignore"
+        if schema and not _has_any(schema):
+            parsed = pa.schema(parsed_type(pa.struct(schema)))
+            self._arrow_options = pyarrow.json.ParseOptions(parsed, True, unknown_keys)
+
+    def _check_file(self, file: File) -> None:
         with self._blaming(file):
-            for chunk in self._rows(file, 0, None):
-                if len(chunk.positions):
-                    try:
-                        _parse_object(chunk.joined(0, 1))
-                        cause = "No line near the start is a JSON object with keys."
-                    except ValueError as error:
-                        cause = str(error)
-                    raise BadRecord(int(chunk.positions[0]), cause)
+            if lacked := self._lacked(file):
+                raise BadRecord(0, _lacking(lacked))
 
-    def _sample(self, file: File, file_count: int) -> list[dict[str, Any]]:
-        """The first objects. What is wrong with the file is reported when it is read."""
-        rows = []
-        with self._blaming(file), suppress(BadRecord):
-            for chunk in self._chunks(file, 0, None, block_bytes=SAMPLE_BYTES // file_count):
-                for line in chunk.data.split(b"\n"):
-                    with suppress(ValueError):
-                        rows.append(_parse_object(line))
-                break
-        return [row for row in rows if row]
+    def _lacked(self, file: File) -> list[str]:
+        """The required columns that none of the first objects of `file` has."""
+        lacked, has_objects = self._required, False
+        with suppress_damage():
+            for chunk in self._rows(file, 0, None, PROBE_BYTES) if lacked else ():
+                objects = [line for line in _parse_lines(chunk) if type(line) is dict]
+                has_objects |= bool(objects)
+                lacked = [name for name in lacked if not any(name in row for row in objects)]
+                if not lacked or chunk.offset > SAMPLE_BYTES:
+                    break
+        return lacked if has_objects else []
 
-    def _check_keys(self, sample: list[Any], names: list[str], samples: list[list[Any]]) -> None:
-        """A key that is in no file, or always in one file and never in another, is likely a mistake."""
-        present = set(chain(*sample))
-        for name in names:
-            if name not in present and name not in self.dtypes and name not in self.fill:
-                shares = [np.mean([name in row for row in rows]) for rows in samples]
-                if max(shares) in (0, 1):
-                    raise BadRecord(
-                        0,
-                        f"Column {name!r} is missing from the first lines, which have {sorted(present)}. "
-                        "If it may be absent, name it in dtypes= or fill=.",
-                    )
-
-    def _keys(self, objects: list[dict[str, Any]], prefix: str) -> list[str]:
-        """The keys that were seen, and those that `dtypes` adds at this depth."""
-        stated = (name.removeprefix(prefix) for name in self.dtypes if name.startswith(prefix))
-        return list(dict.fromkeys(chain(*objects, (key for key in stated if "." not in key))))
-
-    def _infer(self, name: str, values: list[Any]) -> pa.DataType:
-        """The type of most values; the others will be bad records."""
-        stated = self.dtypes.get(name)
-        if stated is not None and pa.types.is_nested(stated):
-            return stated
-        families: Counter[Any] = Counter()
-        for kind, count in Counter(map(type, values)).items():
-            if kind in _FAMILIES:
-                families[_FAMILIES[kind]] += count
-        family = max(families, key=families.__getitem__, default=None)
-        if family == "list":
-            return pa.list_(
-                self._infer(name, [item for cell in values if type(cell) is list for item in cell])
-            )
-        if stated is not None:
-            return stated
-        if family == "object":
-            cells = [cell for cell in values if type(cell) is dict]
-            keys = self._keys(cells, f"{name}.")
-            return pa.struct(
-                {key: self._infer(f"{name}.{key}", [cell.get(key) for cell in cells]) for key in keys}
-            )
-        if family == "number":
-            return _number_type(name, [value for value in values if type(value) in (int, float)])
-        if family is None and self.fill.get(name) is not None:
-            return self._infer(name, [np.asarray(self.fill[name]).tolist()])
-        return pa.string() if family is None else family
-
-    def _convert(self, schema: pa.Schema, chunk: Chunk, first: int, stop: int) -> Any:
-        parsed = _parsed_type(pa.struct(schema))
-        try:
-            table = self._parse(pa.schema(parsed), chunk, first, stop)
-        except ValueError:
-            if stop - first > 1:
-                raise
-            # Python's parser says what is wrong, and takes what Arrow's cannot, such as a line over 1 MB.
-            row = self._conformed("", _parse_object(chunk.joined(first, stop), _unique_keys), parsed)
-            table = pa.Table.from_struct_array(pa.array([row], parsed))
-        return columns_of(table if table.schema == schema else table.cast(schema), self.fill)
-
-    def _parse(self, schema: pa.Schema, chunk: Chunk, first: int, stop: int) -> pa.Table:
+    def _parse_table(self, chunk: Chunk, first: int, stop: int) -> pa.Table | None:
+        """The lines as a table of the schema, if they all fit it."""
         # Arrow ignores line ends. With every line in braces and a row for each, lines and rows match.
-        if not _in_braces(chunk, first, stop):
-            raise ValueError("A line is not an object.")
+        if self._arrow_options is None or self.schema is None or not _in_braces(chunk, first, stop):
+            return None
         data = chunk.joined(first, stop)
-        unknown_keys = "ignore" if self.columns else "error"
         parse = partial(
             pyarrow.json.read_json,
             read_options=pyarrow.json.ReadOptions(use_threads=False, block_size=2 * len(data)),
-            parse_options=pyarrow.json.ParseOptions(schema, unexpected_field_behavior=unknown_keys),
+            parse_options=self._arrow_options,
         )
+        with suppress(ValueError):
+            if self.columns and not data.isascii():
+                decode(data)  # Arrow does not check the text that it ignores
+            table = parse(pa.BufferReader(_nan_as_null(data))).select(range(len(self.schema)))
+            if len(table) == stop - first:
+                return table if table.schema == self.schema else table.cast(self.schema)
+        return None
+
+    def _conform(self, values: list[Any], lacked: Callable[[], list[str]]) -> list[Any]:
+        for value in values:
+            if isinstance(value, ValueError):
+                raise ValueError(str(value))
+            if self.columns and type(value) is not dict:
+                raise ValueError(f"The line is a JSON {type(value).__name__}, so it has no columns.")
+            for name in self._required:
+                if name not in value and name in lacked():
+                    raise ValueError(_lacking(lacked(), list(value)))
+        objects = [value for value in values if type(value) is dict]
+        conformer = Conformer(self.dtypes, self.fill | self._late_gaps)
+        rows = iter(conformer.objects(objects, pa.struct(self.schema), "", self.columns is None))
+        return [next(rows) if type(value) is dict else value for value in values]
+
+
+def _lacking(names: list[str], found: list[str] | None = None) -> str:
+    have = "" if found is None else f", which have {found}"
+    return (
+        f"The columns {names} are missing from the file's first lines{have}. "
+        f"If they may be absent, pass fill={dict.fromkeys(names)}."
+    )
+
+
+def _part_types(schema: pa.Schema) -> list[pa.DataType]:
+    return [kind for field in schema for _, kind in parts(field.name, field.type)]
+
+
+def _has_any(schema: pa.Schema) -> bool:
+    return ANY in _part_types(schema)
+
+
+def _parse_lines(chunk: Chunk) -> list[Any]:
+    """Each line's value, or a `ValueError` that says why it has none."""
+    values: list[Any] = []
+    for start, end in zip(chunk.starts.tolist(), chunk.ends.tolist(), strict=True):
         try:
-            table = parse(pa.BufferReader(data))
-        except pa.ArrowInvalid:
-            if b"NaN" not in data:  # which Python writes, though JSON does not have it
-                raise
-            table = parse(pa.BufferReader(_STRING_OR_NAN.sub(lambda match: match[1] or b"null", data)))
-        if len(table) != stop - first:
-            raise ValueError("A line has more than one object.")
-        return table
-
-    def _conformed(self, name: str, value: Any, kind: pa.DataType) -> Any:
-        """`value`, ready for `pa.array`, which left to itself would coerce it or drop its keys."""
-        if type(value) is dict and pa.types.is_struct(kind):
-            prefix = name and f"{name}."
-            if self.columns is None and (unknown := [key for key in value if key not in kind.names]):
-                raise ValueError(
-                    f"Key {prefix + unknown[0]!r} is not in the first lines. "
-                    "Add it to dtypes=, or pass columns=."
-                )
-            return {key: self._conformed(prefix + key, value.get(key), kind[key].type) for key in kind.names}
-        if type(value) is list and is_list(kind):
-            return [self._conformed(name, item, kind.value_type) for item in value]
-        if type(value) in (int, float) and pa.types.is_floating(kind):
-            return float(str(value))  # by way of text, an integer that is too large becomes infinity
-        if value is None or _fits(value, kind):
-            return value
-        raise ValueError(
-            f"Column {name!r} is {kind}, but has {json.dumps(value)[:100]}. "
-            "If the value is right, state the column's type in dtypes=."
-        )
+            values.append(json.loads(decode(chunk.data[start:end])))
+        except json.JSONDecodeError as error:
+            values.append(
+                ValueError(f"The line is not one JSON value: {error.msg} at column {error.pos + 1}.")
+            )
+        except RecursionError:
+            values.append(ValueError("The line is nested too deeply."))
+        except ValueError as error:
+            values.append(ValueError(str(error)))
+    return values
 
 
-def _fits(value: Any, kind: pa.DataType) -> bool:
-    if type(value) is int and pa.types.is_integer(kind):
-        low = -(1 << kind.bit_width - 1) if pa.types.is_signed_integer(kind) else 0
-        return low <= value < low + (1 << kind.bit_width)
-    return kind == _FAMILIES[type(value)] if type(value) in (bool, str) else False
-
-
-def _parsed_type(kind: pa.DataType) -> pa.DataType:
-    """What to parse a `kind` as: JSON has fewer types than Arrow, whose casts make the rest."""
-    if pa.types.is_struct(kind):
-        return pa.struct({field.name: _parsed_type(field.type) for field in kind})
-    if is_list(kind):
-        return pa.list_(_parsed_type(kind.value_type))
-    if pa.types.is_floating(kind):
-        return pa.float64()
-    return kind if pa.types.is_integer(kind) or pa.types.is_boolean(kind) else pa.string()
-
-
-def _parse_object(line: bytes, object_pairs_hook: Any = None) -> dict[str, Any]:
-    try:
-        row = json.loads(decode(line), parse_constant=_CONSTANTS.get, object_pairs_hook=object_pairs_hook)
-    except json.JSONDecodeError as error:
-        cause = f"The line is not one JSON object: {error.msg} at column {error.pos + 1}."
-        hint = " If the file is one JSON array, write its items one to a line." if line[:1] == b"[" else ""
-        raise ValueError(cause + hint) from None
-    except RecursionError:
-        raise ValueError("The line is nested too deeply.") from None
-    if not isinstance(row, dict):
-        raise ValueError(f"The line is a JSON {type(row).__name__}, not an object.")
-    return row
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"Key {key!r} is given more than once.")
-    return dict(pairs)
+def _nan_as_null(data: bytes) -> bytes:
+    """Python writes NaN, though JSON does not have it."""
+    is_likely = b"N" in data and _NAN_VALUE.search(data)
+    return _STRING_OR_NAN.sub(lambda match: match[1] or b"null", data) if is_likely else data
 
 
 def _in_braces(chunk: Chunk, first: int, stop: int) -> bool:
@@ -231,21 +265,6 @@ def _in_braces(chunk: Chunk, first: int, stop: int) -> bool:
         lasts -= data[lasts] == line_end
     unusual = (data[starts] != ord("{")) | (data[lasts] != ord("}"))
     lines = (
-        chunk.data[start:end].strip(_BLANK) for start, end in zip(starts[unusual], ends[unusual], strict=True)
+        chunk.data[start:end].strip(BLANK) for start, end in zip(starts[unusual], ends[unusual], strict=True)
     )
     return all(line.startswith(b"{") and line.endswith(b"}") for line in lines)
-
-
-def _number_type(name: str, numbers: list[Any]) -> pa.DataType:
-    if float in set(map(type, numbers)):
-        return pa.float64()
-    low, high = min(numbers), max(numbers)
-    if low >= -(1 << 63) and high < 1 << 63:
-        return pa.int64()
-    if low >= 0 and high < 1 << 64:
-        return pa.uint64()
-    raise BadRecord(
-        0,
-        f"Column {name!r} has integers from {low} to {high}, which do not fit in 64 bits. "
-        f"To round them, pass dtypes={{{name!r}: float}}.",
-    )

@@ -8,9 +8,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Misread, wrong_cut
+from distinput.formats.base import BadRecord, Format, Misread, suppress_damage, wrong_cut
 from distinput.formats.io.files import File
 from distinput.formats.io.streams import DecodedStream, pieces_of, read_until_failure
+from distinput.formats.kinds import check_file, check_kind, naming_other_kinds
 
 MAX_RECORD_BYTES = 64 << 20
 _SCAN_BYTES = 1 << 20
@@ -68,9 +69,17 @@ class LineFormat(Format):
         except LookupError:
             raise ValueError(f"{encoding!r} is not a text encoding.") from None
         self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        self._splits_at_returns = False
+
+    def prepare(self, files: tuple[File, ...]) -> None:
+        if first := next((file for file in files if file.size), None):
+            with self._blaming(first):
+                check_file(first)
+                with suppress_damage():
+                    self._splits_at_returns = self._has_only_returns(first)
 
     def can_cut(self, file: File) -> bool:
-        return not file.compression and self.encoding == "utf-8"
+        return not file.compression and self.encoding == "utf-8" and not self._splits_at_returns
 
     def align(self, file: File, byte: int) -> int:
         if not 0 < byte < file.size:
@@ -89,7 +98,32 @@ class LineFormat(Format):
                 position -= len(piece)
         return f"line {line}"
 
+    def _has_only_returns(self, file: File) -> bool:
+        """Whether lines end with a lone carriage return, as on a classic Mac. The last may end otherwise."""
+        with self._open_as_utf8(file) as stream:
+            line = stream.readline(_SCAN_BYTES)
+            if line.endswith(b"\n"):
+                return line.removesuffix(b"\r\n").count(b"\r") > 1 and not stream.read(1)
+            return b"\r" in line
+
+    def _check_start(self, file: File, data: bytes) -> None:
+        """`prepare` has seen only the first file. `data` holds the first line of this one."""
+        check_kind(data)
+        has_return = b"\r" in data[: data.find(b"\n")].removesuffix(b"\r")
+        if has_return and not self._splits_at_returns and self._has_only_returns(file):
+            raise Misread(
+                0,
+                r"Lines end with a lone \r, unlike those of the first file. Read it as a dataset of its own.",
+            )
+
     def _open(self, file: File) -> io.BufferedReader:
+        translates = False
+        with suppress_damage():
+            translates = self._splits_at_returns and self._has_only_returns(file)
+        stream = self._open_as_utf8(file)
+        return io.BufferedReader(DecodedStream(stream, _with_newlines)) if translates else stream
+
+    def _open_as_utf8(self, file: File) -> io.BufferedReader:
         stream = file.open()
         if self.encoding != "utf-8":
             stream = io.BufferedReader(DecodedStream(stream, partial(_as_utf8, self.encoding)))
@@ -109,11 +143,10 @@ class LineFormat(Format):
         block_bytes = block_bytes or self.block_bytes
         is_plain = self.can_cut(file)
         reaches_end = stop is None or (is_plain and stop >= file.size)
-        if reaches_end:
-            stop = file.size + 1 if is_plain else 1 << 62  # one byte more shows a file that has grown
-        assert stop is not None
+        if stop is None or reaches_end:
+            stop = file.size if is_plain else 1 << 62
         position, data, is_over = start, b"", start >= stop
-        with self._open(file) as stream:
+        with naming_other_kinds(file), self._open(file) as stream:
             if start:
                 stream.seek(start)
             while not is_over:
@@ -122,12 +155,13 @@ class LineFormat(Format):
                 piece, error = (stream.read(wanted), None) if is_plain else read_until_failure(stream, wanted)
                 data += piece
                 is_over = len(piece) < wanted or wanted == left
-                has_changed = is_plain and is_over and position + len(data) != min(stop, file.size)
                 body = data if position else data.removeprefix(codecs.BOM_UTF8)
                 ends = record_ends(body)
                 used = int(ends[-1]) if len(ends) else 0
-                if is_over and reaches_end and not (error or has_changed) and used < len(body):
+                if is_over and reaches_end and not error and used < len(body):
                     ends, used = np.append(ends, len(body)), len(body)
+                if not position and (used or len(data) >= MAX_RECORD_BYTES):
+                    self._check_start(file, data)
                 if used:
                     offset = position + len(data) - len(body)
                     starts = np.empty_like(ends)
@@ -138,9 +172,6 @@ class LineFormat(Format):
                     position, data = offset + used, body[used:]
                     del piece, body  # a reader that waits for its turn holds its bytes once
                     yield chunk
-                if has_changed:
-                    cause = f"The file had {file.size} bytes when the dataset was built, and has changed."
-                    raise Misread(position, cause)
                 if error:
                     cause = f"The file cannot be decoded from about here on. {type(error).__name__}: {error}"
                     raise BadRecord(position, cause) from error
@@ -148,6 +179,13 @@ class LineFormat(Format):
                     raise BadRecord(position, f"The record is past the limit of {MAX_RECORD_BYTES:,} bytes.")
         if data and not reaches_end:
             raise wrong_cut(position, stop)
+
+
+def _with_newlines(source: IO[bytes]) -> Iterator[bytes]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("latin-1")(), translate=True)
+    for piece in pieces_of(source):
+        yield decoder.decode(piece).encode("latin-1")
+    yield decoder.decode(b"", final=True).encode("latin-1")
 
 
 def _as_utf8(encoding: str, source: IO[bytes]) -> Iterator[bytes]:

@@ -1,89 +1,115 @@
 """Parquet: a dict for each row. A position is a row number, and files are cut between row groups."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from distinput.formats.arrow import columns_of, stored_type
-from distinput.formats.base import BadRecord, Records, RowGroup
+from distinput.errors import DataError
+from distinput.formats.arrow import Unfilled, fill_example, is_list, is_sequence, is_shaped, parts, spellings
+from distinput.formats.base import BadRecord, Records, RowGroup, is_damage, suppress_damage
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
-from distinput.formats.parquet_footer import Footer, FooterKey, check_chunks, footer_ranges, read_footer
+from distinput.formats.parquet_footer import Footer, footer_ranges, open_reader, read_footer
+from distinput.formats.parquet_layout import Integers, Layout, survey
+from distinput.formats.parquet_schema import absent, column_type, conform, select, unify
 from distinput.formats.partitions import partition_type, partition_values
 from distinput.formats.tables import TableFormat, for_each_file, spread
-from distinput.ragged import offsets_of
+from distinput.nest import Nest, unzip
 
+_BATCH_RATIO = 16  # a batch has up to `block_bytes` times this many bytes, and that over this many rows
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
-class _Layout(NamedTuple):
-    footer: FooterKey
-    groups: np.ndarray  # for each row group: its number, first row, end and size once read
-    ranges: np.ndarray  # for each run of columns: its row group's first row and end, its first byte and end
+class _Shard(NamedTuple):
+    """What `prepare` learns of a file."""
+
+    layout: Layout
+    names: list[str]  # of all its columns
+    types: dict[str, pa.DataType]  # of those that are read, or filtered by
+    has_rows: bool
+    integers: Integers
 
 
 class ParquetFormat(TableFormat):
     name = "from_parquet"
     aligns_exactly = True
 
-    def __init__(self, columns: Any = None, *, fill: Any = None):
+    def __init__(self, columns: Any = None, *, fill: Any = None, filters: Any = None):
         super().__init__(columns, None, fill)
-        self._layouts: dict[str, _Layout | None] = {}
+        self.filter = None
+        if filters is not None:
+            from distinput.formats.parquet_filter import Filter  # a slow import
+
+            self.filter = Filter(filters)
+        self._layouts: dict[str, Layout] = {}  # by path, of the files that may have rows to read
+        self._damage: dict[str, str] = {}  # by path
+        self._filtered = pa.schema([])  # the columns that `filter` reads
+
+    def spec(self) -> Nest:
+        return None if self._has_shaped() else super().spec()
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({"filters": self.filter.setting} if self.filter else {})
 
     def prepare(self, files: tuple[File, ...]) -> None:
-        if not (picked := spread(files)):
+        if not (filled := [file for file in files if file.size]):
             return
-        self._layouts = dict(
-            zip((file.path for file in files), for_each_file(self._layout, files), strict=True)
-        )
-        with self._blaming(picked[0]):
-            stored = self._footer(picked[0]).schema
-            found = self._names_in(picked[0], stored)
-            names = self.columns or found
-            self._check_columns(found, names)
-            types = {name: stored.field(name).type for name in names if name in stored.names}
-            # A writer that saw only nulls in a column could not give it a type.
-            for file in picked[1:] if any("null" in str(kind) for kind in types.values()) else ():
-                with suppress(BadRecord):
-                    for field in self._footer(file).schema:
-                        if field.name in types and _widens_to(types[field.name], field.type):
-                            types[field.name] = field.type
-            for name in set(names) - set(types):
-                types[name] = partition_type({self._partitions(file).get(name) for file in files})
-            self._settle({name: types[name] for name in names})
+        with self._blaming(filled[0]):
+            first_schema = read_footer(filled[0]).schema
+        partitions = [self._partitions(file) for file in filled]
+        keys = dict.fromkeys(key for partition in partitions for key in partition)
+        key_types = {key: partition_type({partition.get(key) for partition in partitions}) for key in keys}
+        if self.filter and keys:
+            keeps = partial(self.filter.keeps_partition, schema=first_schema)
+            is_kept = cache(lambda items: keeps(_typed(dict(items), key_types)))
+            kept = [file for file, own in zip(filled, partitions, strict=True) if is_kept(tuple(own.items()))]
+            filled = kept or filled[:1]
+        schemas: list[tuple[File, _Shard]] = []  # a file for each
+        integers, unknown = Integers(), []
+        shards = for_each_file(partial(self._survey, key_types), filled)
+        for file, shard in zip(filled, shards, strict=True):
+            if shard is None:
+                continue
+            self._layouts[file.path] = shard.layout
+            integers.update(shard.integers)
+            unknown += [file] if shard.integers.unknown else []
+            if not any(shard[1:-1] == other[1:-1] for _, other in reversed(schemas)):
+                schemas.append((file, shard))
+        if not schemas:
+            raise DataError(f"{self.name}: {filled[0].path}: {self._damage[filled[0].path]}")
+        for file in spread(unknown):
+            self._sample(file, integers)
+        # The writer of a file without rows had nothing to choose its types by.
+        self._infer_schema([pair for pair in schemas if pair[1].has_rows] or schemas[:1], integers)
 
     def can_cut(self, file: File) -> bool:
         return True
 
     def row_groups(self, file: File) -> list[RowGroup] | None:
         if layout := self._layouts.get(file.path):
-            return [RowGroup(*group) for group in layout.groups[:, 1:].tolist()]
-        return None if file.size else []
+            return list(map(RowGroup._make, layout.groups[:, :3].tolist()))
+        return None if file.path in self._damage else []
 
     def pieces(self, file: File) -> float:
         groups = self.row_groups(file)
         return 1 if groups is None else len(groups)  # the reader of a damaged file reports it
 
     def expect(self, file: File, start: int, stop: int | None) -> object:
-        if not (layout := self._layouts.get(file.path)):
+        if file.is_local or not (layout := self._layouts.get(file.path)):
             return None
-        firsts, ends = layout.ranges[:, :2].T
-        ranges = layout.ranges[(ends > start) & (stop is None or firsts < stop), 2:].tolist()
-        return file.expect([*map(tuple, ranges), *footer_ranges(file, layout.footer)])
+        ranges = _overlapping(layout.ranges, start, stop)[:, 2:].tolist()
+        # Apart from the columns, as the footer is read before them but lies after them.
+        return file.expect(footer_ranges(file, layout.footer)), file.expect(map(tuple, ranges))
 
     def align(self, file: File, byte: int) -> int:
-        if byte <= 0 or not file.size:
-            return 0
-        try:
-            groups = self._footer(file).groups
-        except BadRecord:
-            return int(byte >= file.size)  # one range is left, and its reader reports the damage
+        if byte <= 0 or file.path not in self._layouts:
+            return int(byte >= file.size > 0)  # one range is left, whose reader reports any damage
+        groups = self._footer(file).groups
         sizes = np.array([group.total_byte_size + 1 for group in groups], float)
         middles = (sizes.cumsum() - sizes / 2) / sizes.sum() * file.size
         return sum(group.num_rows for group in groups[: np.searchsorted(middles, byte)])
@@ -92,130 +118,180 @@ class ParquetFormat(TableFormat):
         return f"row {position}"
 
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
-        if self.schema is None or not file.size or start == stop:
-            return
-        footer = self._footer(file)
-        stored = footer.schema
-        self._check_columns(self._names_in(file, stored), self.schema.names, start)
-        retyped = self._check_types(self.schema, stored, start)
-        constants = {name: text for name, text in self._partitions(file).items() if name not in stored.names}
-        names = [name for name in self.schema.names if name not in constants]
-        for first, batch in self._batches(file, footer, names, start, stop):
-            if retyped or batch.schema.names != self.schema.names:
-                batch = _conform(batch, self.schema, constants, retyped)
-            yield from isolate(partial(self._convert, batch), np.arange(first, first + len(batch)))
+        if file.path in self._damage and start != stop:
+            raise BadRecord(0, self._damage[file.path])
+        constants = self._partitions(file)
+        for first, batch in self._batches(file, start, stop):
+            positions = np.arange(first, first + len(batch))
+            if self.filter:
+                try:
+                    matches = self.filter.rows(conform(batch, self._filtered, constants))
+                except ValueError as error:
+                    raise BadRecord(first, f"filters= cannot be applied. {error}") from None
+                if len(matches) < len(batch):
+                    batch, positions = batch.take(matches), positions[matches]
+            yield from isolate(partial(self._convert, batch, constants), positions)
 
-    def _convert(self, batch: pa.RecordBatch, first: int, stop: int) -> Any:
-        return columns_of(batch.slice(first, stop - first), self.fill)
+    def _convert(self, batch: pa.RecordBatch, constants: dict[str, Any], first: int, stop: int) -> Any:
+        data = self._data_of(conform(batch.slice(first, stop - first), self.schema, constants))
+        # A column holds cells of one shape, but for their length.
+        return list(unzip(iter, data)) if isinstance(data, dict) and self._has_shaped() else data
+
+    def _has_shaped(self) -> bool:
+        return self.schema is not None and any(map(is_shaped, self.schema.types))
 
     def _partitions(self, file: File) -> dict[str, str | None]:
         return partition_values(file, whole_path=self.columns is not None)
 
-    def _names_in(self, file: File, stored: pa.Schema) -> list[str]:
-        names = [name for name in stored.names if self.columns or not _PANDAS_INDEX.fullmatch(name)]
-        return names + [key for key in self._partitions(file) if key not in names]
-
-    def _check_types(self, schema: pa.Schema, stored: pa.Schema, position: int) -> set[str]:
-        """Refuse a column of another type, and name those that have no type yet."""
-        retyped = set()
-        for name, kind in zip(schema.names, schema.types, strict=True):
-            found = stored.field(name).type if name in stored.names else kind
-            if found != kind and stored_type(found) != stored_type(kind):
-                if not _widens_to(found, kind):
-                    raise BadRecord(
-                        position, f"Column {name!r} is {found} here, but {kind} in the first file."
-                    )
-                retyped.add(name)
-        return retyped
-
     def _footer(self, file: File) -> Footer:
-        layout = self._layouts.get(file.path)
-        return read_footer(file, layout and layout.footer)
+        return read_footer(file, self._layouts[file.path].footer)
 
-    def _layout(self, file: File) -> _Layout | None:
-        with self._blaming(file), suppress(BadRecord):
-            footer = read_footer(file)
-            paths = [footer.metadata.schema.column(leaf).path for leaf in range(footer.metadata.num_columns)]
-            leaves = [
-                leaf
-                for leaf, path in enumerate(paths)
-                if not self.columns or any(f"{path}.".startswith(f"{name}.") for name in self.columns)
-            ]
-            check_chunks(file, footer, leaves)
-            bounds = offsets_of([group.num_rows for group in footer.groups]).tolist()
-            groups, ranges = [], []
-            for number, group in enumerate(footer.groups):
-                if group.num_rows:
-                    rows = bounds[number : number + 2]
-                    chunks = list(map(group.column, leaves))
-                    groups.append(
-                        [
-                            number,
-                            *rows,
-                            sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks),
-                        ]
-                    )
-                    for chunk in chunks:
-                        first = min(chunk.dictionary_page_offset or file.size, chunk.data_page_offset)
-                        if not (ranges and ranges[-1][0] == rows[0] and ranges[-1][3] == first):
-                            ranges.append([*rows, first, 0])
-                        ranges[-1][3] = first + chunk.total_compressed_size
-            return _Layout(
-                footer.key, *(np.array(rows, np.int64).reshape(-1, 4) for rows in (groups, ranges))
-            )
-        return None
-
-    def _batches(
-        self, file: File, footer: Footer, names: list[str], start: int, stop: int | None
-    ) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def _batches(self, file: File, start: int, stop: int | None) -> Iterator[tuple[int, pa.RecordBatch]]:
         """The rows of `[start, stop)`, with the number of each batch's first."""
-        if not (layout := self._layouts[file.path]):
-            raise BadRecord(0, "The Parquet footer is damaged.")
-        stop = footer.metadata.num_rows if stop is None else stop
-        groups = layout.groups[(layout.groups[:, 2] > start) & (layout.groups[:, 1] < stop)]
+        layout = self._layouts.get(file.path)
+        if not layout or start == stop or not (groups := _overlapping(layout.groups, start, stop).tolist()):
+            return
+        fetching = self.expect(file, *groups[0][:2])
+        metadata = self._footer(file).metadata
         with file.open() as source:
-            # Pages are streamed, so that memory stays flat however large a row group is.
-            reader = pq.ParquetFile(
-                source,
-                metadata=footer.metadata,
-                pre_buffer=False,
-                buffer_size=1 << 16,
-                page_checksum_verification=True,
-            )
-            for number, row, end, nbytes in groups.tolist():
-                _fetching = self.expect(file, row, end)
-                rows = max(
-                    1, min(16 * self.block_bytes * (end - row) // max(1, nbytes), self.block_bytes // 16)
+            for at, (row, end, nbytes, number) in enumerate(groups):
+                _current, fetching = (
+                    fetching,
+                    [self.expect(file, *later[:2]) for later in groups[at + 1 : at + 2]],
+                )
+                rows = min(
+                    self.block_bytes * _BATCH_RATIO * (end - row) // max(1, nbytes),
+                    self.block_bytes // _BATCH_RATIO,
                 )
                 try:
-                    for batch in reader.iter_batches(rows, [number], names, use_threads=False):
-                        first, last = max(row, start), min(row + len(batch), stop, end)
-                        if first < last:
-                            yield first, batch.slice(first - row, last - first)
+                    batches = open_reader(source, metadata).iter_batches(
+                        max(1, rows), [number], layout.leaves, False
+                    )
+                    for batch in batches:
+                        first, last = (
+                            max(row, start),
+                            min(row + len(batch), end if stop is None else min(stop, end)),
+                        )
                         row += len(batch)
+                        # Running the reader out frees its pages, before this waits for its next turn.
+                        row += sum(map(len, batches)) if row >= end else 0
+                        if first < last and row <= end:
+                            yield first, batch.slice(first - row + len(batch), last - first)
                     if row != end:
                         raise ValueError("it has another number of rows than the footer says")
                 except (pa.ArrowException, OSError, ValueError) as error:
-                    raise BadRecord(max(row, start), f"Row group {number} cannot be read: {error}") from error
+                    raise BadRecord(
+                        max(min(row, end - 1), start), f"Row group {number} cannot be read: {error}"
+                    ) from error
+
+    def _survey(self, key_types: dict[str, pa.DataType], file: File) -> _Shard | None:
+        with self._blaming(file):
+            try:
+                footer = read_footer(file)
+                stored = [(field.name, column_type(field)) for field in footer.schema]
+                partition = _typed(self._partitions(file), key_types)
+                found = dict(stored)
+                keys = {key: value for key, value in partition.items() if key not in found}
+                found |= {key: value.type for key, value in keys.items()}
+                chosen = select(
+                    found, self._wanted(found) + (self.filter.reads(found) if self.filter else [])
+                )
+                numbers = self.filter.row_groups(footer, keys) if self.filter else range(len(footer.groups))
+                layout, integers = survey(file, footer, stored, chosen, numbers)
+            except (BadRecord, ValueError) as error:
+                if not is_damage(error):
+                    raise
+                self._damage[file.path] = str(error)
+                return None
+            names = footer.schema.names
+            if len(set(names)) < len(names) and (
+                repeated := [name for name in chosen if names.count(name) > 1]
+            ):
+                raise BadRecord(0, f"More than one column is named {' or '.join(map(repr, repeated))}.")
+        for key, value in keys.items():
+            if pa.types.is_integer(value.type):
+                integers.note(key, not value.is_valid, value.as_py(), value.as_py())
+        return _Shard(layout, list(found), chosen, footer.metadata.num_rows > 0, integers)
+
+    def _wanted(self, found: dict[str, pa.DataType]) -> list[str]:
+        return self.columns or [name for name in found if not _PANDAS_INDEX.fullmatch(name)]
+
+    def _sample(self, file: File, integers: Integers) -> None:
+        """Where a writer kept no statistics, the first rows stand in for them."""
+        import pyarrow.compute as pc  # a slow import
+
+        with self._blaming(file), suppress_damage():
+            for _, batch in self._batches(file, 0, None):
+                table = pa.table(batch)
+                while any(map(pa.types.is_struct, table.schema.types)):
+                    table = table.flatten()
+                for part in integers.unknown.intersection(table.column_names):
+                    with suppress(pa.ArrowNotImplementedError):
+                        integers.note(part, table[part].null_count, *pc.min_max(table[part]).as_py().values())
+                return
+
+    def _infer_schema(self, schemas: Sequence[tuple[File, _Shard]], integers: Integers) -> None:
+        first = schemas[0][0]
+        try:
+            unified = unify([(file.path, shard.types) for file, shard in schemas])
+        except ValueError as error:
+            raise DataError(f"{self.name}: {error}") from None
+        types = select(unified, self._wanted(unified))
+        with self._blaming(first):
+            named = {name for pair in types.items() for part, _ in parts(*pair) for name in spellings(part)}
+            if missing := [name for name in self.columns or () if name not in named]:
+                raise BadRecord(0, f"The columns {missing} are missing. The file has {schemas[0][1].names}.")
+            if not types:
+                raise BadRecord(0, "The file has no columns.")
+        for file, shard in schemas:
+            nulls = dict(pair for name in types for pair in absent(name, types[name], shard.types.get(name)))
+            integers.gaps.update(nulls)
+            with self._blaming(file):
+                self._check_evolved(shard, [other for _, other in schemas], list(types), nulls)
+        with self._blaming(first):
+            self._settle(types, integers.gaps, integers.large)
+            if self.filter:
+                self._filtered = pa.schema(select(unified, self.filter.reads(unified)).items())
+                try:
+                    self.filter.rows(pa.RecordBatch.from_pylist([], self._filtered))
+                except (pa.ArrowException, ValueError) as error:
+                    cause = str(error).partition("\n")[0]
+                    raise BadRecord(
+                        0, f"filters= does not fit the columns {schemas[0][1].names}: {cause}"
+                    ) from None
+
+    def _check_evolved(
+        self, shard: _Shard, shards: list[_Shard], names: list[str], nulls: dict[str, pa.DataType]
+    ) -> None:
+        """A file may lack a column that was added later, but should not lack one by another name."""
+        is_foreign = self.columns is not None or set(shard.names).isdisjoint(shards[0].names)
+        lacked = [
+            name
+            for name in names
+            if is_foreign
+            and not (name in shard.types or any(f"{key}.".startswith(f"{name}.") for key in self.fill))
+            and not any(name in other.types and set(other.names).issuperset(shard.names) for other in shards)
+        ]
+        if lacked:
+            raise BadRecord(
+                0,
+                f"The columns {lacked} are missing. The file has {shard.names}. "
+                f"If they may be absent, pass fill={dict.fromkeys(lacked)}.",
+            )
+        lists = {
+            spellings(part)[0]: fill_example(kind)
+            for part, kind in nulls.items()
+            if is_list(kind) and not any(is_sequence(self.fill.get(name)) for name in spellings(part))
+        }
+        if lists:
+            raise BadRecord(0, str(Unfilled(lists)))
 
 
-def _conform(
-    batch: pa.RecordBatch, schema: pa.Schema, constants: dict[str, str | None], retyped: set[str]
-) -> pa.RecordBatch:
-    columns = {}
-    for name, kind in zip(schema.names, schema.types, strict=True):
-        if name in constants:
-            columns[name] = pa.repeat(pa.scalar(constants[name], pa.string()).cast(kind), len(batch))
-        else:
-            columns[name] = batch[name].cast(stored_type(kind)) if name in retyped else batch[name]
-    return pa.record_batch(columns)
+def _typed(partition: dict[str, str | None], types: dict[str, pa.DataType]) -> dict[str, pa.Scalar]:
+    return {key: pa.scalar(text, pa.string()).cast(types[key]) for key, text in partition.items()}
 
 
-def _widens_to(narrow: pa.DataType, wide: pa.DataType) -> bool:
-    """Whether `wide` only fills in the parts of `narrow` that have no type."""
-    narrow, wide = stored_type(narrow), stored_type(wide)
-    if pa.types.is_list(narrow) and pa.types.is_list(wide):
-        return _widens_to(narrow.value_type, wide.value_type)
-    if pa.types.is_struct(narrow) and pa.types.is_struct(wide) and narrow.names == wide.names:
-        return all(_widens_to(mine.type, other.type) for mine, other in zip(narrow, wide, strict=True))
-    return narrow == wide or pa.types.is_null(narrow)
+def _overlapping(table: np.ndarray, start: int, stop: int | None) -> np.ndarray:
+    """The entries of a `Layout`'s table whose row groups have rows in `[start, stop)`."""
+    first = np.searchsorted(table[:, 1], start, "right")
+    return table[first : None if stop is None else np.searchsorted(table[:, 0], stop)]

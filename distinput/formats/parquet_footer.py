@@ -5,17 +5,19 @@ import threading
 import zlib
 from collections import OrderedDict
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distinput.formats.base import BadRecord, Misread
 from distinput.formats.io.files import File
+from distinput.formats.kinds import PARQUET, naming_other_kinds
 
 MAX_FOOTER_BYTES = 256 << 20
 CACHE_BYTES = 32 << 20  # as stored; a parsed footer is a few times larger
 _TAIL_BYTES = 16 << 10  # holds most footers, which then take one request
+_PAGE_BUFFER_BYTES = 32 << 10  # for each column; a larger page is read straight from the file
 _END_BYTES = 8  # the footer's length, and the format's mark
 
 
@@ -26,6 +28,7 @@ class FooterKey(NamedTuple):
 
 class Footer(NamedTuple):
     key: FooterKey
+    data: bytes  # as a file that has nothing else
     metadata: pq.FileMetaData
     schema: pa.Schema
     groups: list[pq.RowGroupMetaData]
@@ -35,19 +38,34 @@ def read_footer(file: File, key: FooterKey | None = None) -> Footer:
     """The footer of `file`. `key` comes from an earlier call, perhaps in another process."""
     if key and (footer := _cache.get(file, key)):
         return footer
-    data = _tail(file, key.size if key else _TAIL_BYTES)
+    data = file.read(file.size - (key.size if key else _TAIL_BYTES), file.size)
     size = int.from_bytes(data[-_END_BYTES:-4], "little") + _END_BYTES
     is_whole = data.endswith(b"PAR1") and size <= min(file.size - 4, MAX_FOOTER_BYTES)
     if is_whole:
-        data = data[-size:] if size <= len(data) else _tail(file, size)
+        data = data[-size:] if size <= len(data) else file.read(file.size - size, file.size)
     found = FooterKey(size, zlib.crc32(data))
     if key and key != found:
         raise Misread(0, "The file has changed since the dataset was built.")
     if not is_whole:
-        raise BadRecord(0, "The file has no Parquet footer: it is cut short, or is not Parquet.")
-    footer = _parse(found, data)
+        with naming_other_kinds(file, PARQUET):
+            raise BadRecord(0, "The file has no Parquet footer: it is cut short, or is not Parquet.")
+    footer = _parse(found, b"PAR1" + data)
     _cache.put(file, footer)
     return footer
+
+
+def open_reader(source: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetReader:
+    reader = pq.ParquetReader()
+    reader.open(
+        source,
+        metadata=metadata,
+        # Pages are streamed, so that memory stays flat however large a row group is.
+        pre_buffer=False,
+        buffer_size=_PAGE_BUFFER_BYTES,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",  # nanoseconds end in 2262, and Spark's "never" is 9999
+    )
+    return reader
 
 
 def footer_ranges(file: File, key: FooterKey) -> list[tuple[int, int]]:
@@ -55,7 +73,7 @@ def footer_ranges(file: File, key: FooterKey) -> list[tuple[int, int]]:
     return [] if _cache.get(file, key) else [(file.size - key.size, file.size)]
 
 
-def check_chunks(file: File, footer: Footer, leaves: list[int]) -> None:
+def check_chunks(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> None:
     """Raise if the entries of these columns are damaged, as a look at one would abort the process.
 
     Before Arrow reads, it checks every entry that it is going to need. Here it gets no further, as the
@@ -67,28 +85,16 @@ def check_chunks(file: File, footer: Footer, leaves: list[int]) -> None:
     blank.close()
     try:
         with suppress(pa.ArrowInvalid):
-            reader.read_row_groups(
-                [number for number, group in enumerate(footer.groups) if group.num_rows],
-                leaves,
-                use_threads=False,
-            )
+            reader.read_row_groups(groups, leaves, use_threads=False)
     except OSError as error:
         raise BadRecord(0, f"The Parquet footer is damaged: {error}") from None
-
-
-def _tail(file: File, size: int) -> bytes:
-    start = max(0, file.size - size)
-    _fetching = file.expect([(start, file.size)])
-    with file.open() as stream:
-        stream.seek(start)
-        return stream.read(file.size - start)
 
 
 def _parse(key: FooterKey, data: bytes) -> Footer:
     """Apart from reading, so that a failed read is never taken for a damaged file."""
     try:
-        metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + data))
-        schema = metadata.schema.to_arrow_schema()
+        reader = open_reader(pa.BufferReader(data))
+        metadata, schema = reader.metadata, reader.schema_arrow
         schema.names  # noqa: B018 (a damaged name fails to decode)
     except MemoryError:
         raise
@@ -100,7 +106,7 @@ def _parse(key: FooterKey, data: bytes) -> Footer:
         raise BadRecord(0, "The Parquet footer is damaged: its row counts disagree.")
     if any(group.num_columns != metadata.num_columns for group in groups):
         raise BadRecord(0, "The Parquet footer is damaged: its column counts disagree.")
-    return Footer(key, metadata, schema, groups)
+    return Footer(key, data, metadata, schema, groups)
 
 
 class _Cache:

@@ -1,22 +1,34 @@
 """What the table formats share: their column arguments, and one schema for all files."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from distinput.errors import DataError
-from distinput.formats.arrow import fill_scalar, is_list, spec_of_schema, stored_type
+from distinput.formats.arrow import (
+    ANY,
+    GAP,
+    ITEMS,
+    Unfilled,
+    columns_of,
+    fill_scalar,
+    is_sequence,
+    map_scalars,
+    parts,
+    spec_of_schema,
+    spellings,
+    stored_type,
+)
 from distinput.formats.base import BadRecord, Format
 from distinput.formats.io.files import File
-from distinput.nest import Nest
+from distinput.nest import Nest, map_leaves, unzip
 
 T = TypeVar("T")
 
 SAMPLE_FILES = 8
+MAX_EXACT_FLOAT = 1 << 53  # a float64 rounds integers past this
 _REMOTE_THREADS = 32
 
 
@@ -26,9 +38,17 @@ class TableFormat(Format):
         self.dtypes = {name: _arrow_type(name, kind) for name, kind in _by_column("dtypes", dtypes).items()}
         self.fill = _by_column("fill", fill)
         self.schema: pa.Schema | None = None  # stays None if every file is empty
+        self._late_gaps: dict[str, Any] = {}  # the fill for nulls that `prepare` did not see
 
     def spec(self) -> Nest:
         return None if self.schema is None else spec_of_schema(self.schema)
+
+    def ragged(self) -> Nest:
+        if not self.schema:
+            return None
+        spec = spec_of_schema(self.schema)
+        marks = map_leaves(lambda leaf: leaf.shape[:1] == (None,), spec)
+        return marks | {field.name: True for field in self.schema if field.type == ANY}
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -37,56 +57,74 @@ class TableFormat(Format):
             "fill": {name: repr(value) for name, value in self.fill.items()},
         }
 
-    def _check_columns(self, found: Sequence[str], expected: Sequence[str], position: int = 0) -> None:
-        """A file must have each expected column once and, unless `columns` chose among them, no other."""
-        missing = [name for name in expected if name not in found]
-        extra = [name for name in found if name not in expected]
-        repeated = [name for name in expected if found.count(name) > 1]
-        if missing:
-            raise BadRecord(position, f"Column {missing[0]!r} is missing. The file has {list(found)}.")
-        if repeated:
-            raise BadRecord(position, f"More than one column is named {repeated[0]!r}.")
-        if extra and self.columns is None:
-            raise BadRecord(
-                position,
-                f"Column {extra[0]!r} is not in the first file. Pass columns= to choose shared ones.",
-            )
+    def _settle(
+        self, types: Mapping[str, pa.DataType], gaps: Collection[str], large: Collection[str]
+    ) -> None:
+        """Fix the schema, and check that `dtypes` and `fill` fit it.
 
-    def _settle(self, types: Mapping[str, pa.DataType]) -> None:
-        """Fix the schema, and check that `dtypes` and `fill` fit it."""
-        self.schema = pa.schema(types.items())
-        if not self.spec():
-            raise BadRecord(0, "The file has no columns.")
-        parts = [part for name, kind in types.items() for part in _parts(name, stored_type(kind))]
-        names = list(dict(parts))
-        for name in [*self.dtypes, *self.fill]:
-            if name not in names:
-                raise BadRecord(0, f"dtypes or fill names {name!r}, but the columns read are {names}.")
+        `gaps` names the parts that are known to have nulls, and `large` those that a float would round.
+        """
+        found = {part: kind for name in types for part, kind in parts(name, stored_type(types[name]))}
+        self._check_arguments(found)
+        # Only a float has a value for a gap.
+        whole = [
+            part
+            for part, kind in found.items()
+            if (pa.types.is_integer(kind) or pa.types.is_boolean(kind)) and not self._is_given(part)
+        ]
+        if rounded := [spellings(part)[1] for part in whole if part in gaps and part in large]:
+            raise BadRecord(
+                0,
+                f"The columns {rounded} have gaps, and integers that a float would round. "
+                f"Pass a value for the gaps, such as fill={dict.fromkeys(rounded, 0)}.",
+            )
+        floats = set(whole).intersection(gaps)
+
+        def widened(part: str, kind: pa.DataType) -> pa.DataType:
+            return pa.float64() if part in floats else kind
+
+        self.schema = pa.schema((name, map_scalars(widened, name, kind)) for name, kind in types.items())
+        self._late_gaps = {
+            part: GAP for part in whole if not (ITEMS in part or part in gaps or part in large)
+        }
+
+    def _is_given(self, part: str) -> bool:
+        """Whether `dtypes` states the type of a part that is a scalar, or `fill` its nulls."""
+        names = spellings(part)
+        is_stated = any(f"{names[0]}.".startswith(f"{name}.") for name in self.dtypes)
+        return is_stated or any(
+            not (value is None or is_sequence(value)) for value in map(self.fill.get, names)
+        )
+
+    def _check_arguments(self, found: Mapping[str, pa.DataType]) -> None:
+        names = list(dict.fromkeys(spellings(part)[0] for part in found))
+        if unknown := [name for name in self.dtypes if name not in names]:
+            raise BadRecord(0, f"dtypes names {unknown}, but the columns read are {names}.")
         for name, value in self.fill.items():
-            kinds = [kind for part, kind in parts if part == name]
+            kinds = [kind for part, kind in found.items() if name in spellings(part)]
+            if not kinds:
+                raise BadRecord(0, f"fill names {name!r}, but the columns read are {names}.")
             try:
-                fits = value is None or any(fill_scalar(value, kind) is not None for kind in kinds)
+                fits = value is None or any(
+                    kind == ANY or fill_scalar(value, kind) is not None for kind in kinds
+                )
             except (pa.ArrowException, OverflowError):
                 fits = False
             if not fits:
                 raise BadRecord(0, f"The fill value {value!r} does not fit column {name!r} ({kinds[0]}).")
 
-    @contextmanager
-    def _blaming(self, file: File) -> Iterator[None]:
+    def _data_of(self, table: pa.RecordBatch) -> list[Nest] | Nest:
+        """Columns, or rows if a gap shows late: its NaN must not change the dtype of the rows beside it."""
         try:
-            yield
-        except BadRecord as error:
-            raise DataError(
-                f"{self.name}: {file.path}, {self.locate(file, error.position)}: {error}"
-            ) from None
-        except OSError as error:
-            raise DataError(f"{self.name}: {file.path}: {error}") from error
+            return columns_of(table, self.fill)
+        except Unfilled:
+            return list(unzip(iter, columns_of(table, self.fill | self._late_gaps)))
 
 
-def spread(files: Sequence[File]) -> list[File]:
+def spread(files: Sequence[File], count: int = SAMPLE_FILES) -> list[File]:
     """A few files to sample, evenly from the first to the last."""
     files = [file for file in files if file.size]
-    picks = np.linspace(0, len(files) - 1, min(len(files), SAMPLE_FILES)).round().astype(int)
+    picks = np.linspace(0, len(files) - 1, min(len(files), count)).round().astype(int)
     return [files[index] for index in picks]
 
 
@@ -129,13 +167,3 @@ def _arrow_type(name: str, kind: Any) -> pa.DataType:
     raise ValueError(
         f"dtypes[{name!r}] must be str, bytes, bool, a number type or a datetime64 with a unit, not {kind!r}."
     )
-
-
-def _parts(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
-    """A column and all that is nested in it, under the names that `fill` and `dtypes` use."""
-    yield name, kind
-    if is_list(kind):
-        yield from _parts(name, kind.value_type)
-    elif pa.types.is_struct(kind):
-        for field in kind:
-            yield from _parts(f"{name}.{field.name}", field.type)

@@ -17,6 +17,7 @@ from distinput.formats.framing import (
     unreadable,
 )
 from distinput.formats.io.files import File
+from distinput.formats.kinds import TAR, naming_other_kinds
 from distinput.formats.tar_members import FRAMING, Member, members
 
 _REMEMBERED_KEYS = 4096
@@ -56,7 +57,7 @@ class TarFormat(Format):
         if start in (stop, file.size) and self.can_cut(file):  # The reader before has seen the end marker.
             return
         block: list[_Sample] = []
-        with file.open() as stream:
+        with naming_other_kinds(file, TAR), file.open() as stream:
             try:
                 for sample in _samples(stream, start, inner_stop(file, stop)):
                     if sample.fault or (block and sample.position - block[0].position >= self.block_bytes):
@@ -86,8 +87,8 @@ class _Sample:
     def add(self, extension: str, member: Member, stream: IO[bytes]) -> None:
         self.size += member.size
         if self.size > MAX_RECORD_BYTES:
-            raise too_large(self.position, f"Sample {self.key!r}", self.size)
-        if member.kind:
+            self.fault = too_large(self.position, f"Sample {self.key!r}", self.size).cause
+        elif member.kind:
             self.fault = (
                 f"Member {member.name!r} is {member.kind}. Pack plain files, as "
                 "`tar --dereference --hard-dereference` does."
@@ -144,8 +145,8 @@ def _samples(stream: IO[bytes], start: int, stop: int | None) -> Iterator[_Sampl
         yield sample
 
 
-def _keyed_members(stream: IO[bytes], offset: int) -> Iterator[tuple[Member, str | None]]:
-    for member in members(stream, offset):
+def _keyed(found: Iterator[Member]) -> Iterator[tuple[Member, str | None]]:
+    for member in found:
         parts = _split_name(member.name)
         yield member, parts and parts[0]
 
@@ -153,7 +154,8 @@ def _keyed_members(stream: IO[bytes], offset: int) -> Iterator[tuple[Member, str
 def _boundaries(stream: IO[bytes], offset: int, byte: int) -> Iterator[int]:
     """Where samples start after `byte`, judged by what lies after `byte` alone."""
     previous = None
-    later = (pair for pair in _keyed_members(stream, offset) if pair[0].header >= byte)
+    found = members(stream, offset, max_size=MAX_RECORD_BYTES)  # as old checkpoints were cut
+    later = (pair for pair in _keyed(found) if pair[0].header >= byte)
     next(later, None)  # its real name may be in an extended header before `byte`
     for member, key in later:
         if key and previous and key != previous:
@@ -163,7 +165,7 @@ def _boundaries(stream: IO[bytes], offset: int, byte: int) -> Iterator[int]:
 
 def _sample_positions(stream: IO[bytes]) -> Iterator[int]:
     previous = None
-    for member, key in _keyed_members(stream, 0):
+    for member, key in _keyed(members(stream, 0)):
         if key and key != previous:
             yield member.start
             previous = key

@@ -12,6 +12,7 @@ from distinput.formats.base import BadRecord, wrong_cut
 from distinput.formats.framing import MAX_RECORD_BYTES, Framing, read_at, too_large
 
 _BLOCK = 512
+_MAX_SIZE = 1 << 40  # of a member that is stepped over; a larger one could overflow a seek
 _ZERO_BLOCK = bytes(_BLOCK)
 _FILE_TYPES = b"0\x007"
 _TYPES_WITHOUT_DATA = b"123456"
@@ -36,7 +37,9 @@ class Member(NamedTuple):
         return data
 
 
-def members(stream: IO[bytes], offset: int, stop: int | None = None) -> Iterator[Member]:
+def members(
+    stream: IO[bytes], offset: int, stop: int | None = None, max_size: int = _MAX_SIZE
+) -> Iterator[Member]:
     """Everything but folders from `offset` on. A member must not run past `stop`."""
     first, start, zero_blocks = offset, offset, 0
     extended: dict[bytes, bytes] = {}
@@ -69,7 +72,7 @@ def members(stream: IO[bytes], offset: int, stop: int | None = None) -> Iterator
         if kind not in _NOT_CONTENT_TYPES:
             what = None if kind in _FILE_TYPES else _TYPE_NAMES.get(kind, "a special file")
             yield Member(start, offset, name, size, what)
-        if size > MAX_RECORD_BYTES:
+        if size > max_size:
             raise too_large(start, f"Member {name!r}", size)
         start = offset = offset + _padded_span(size)
         extended = {}

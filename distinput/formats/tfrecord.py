@@ -22,6 +22,7 @@ from distinput.formats.framing import (
 from distinput.formats.gather import gather_fixed
 from distinput.formats.io.files import File
 from distinput.formats.io.streams import read_until_failure
+from distinput.formats.kinds import naming_other_kinds
 from distinput.nest import Nest
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
@@ -66,7 +67,7 @@ class TFRecordFormat(Format):
     def read(self, file: File, start: int, stop: int | None) -> Iterator[Records | BadRecord]:
         if stop is not None and start > stop:
             raise wrong_cut(start, stop)
-        with file.open() as stream:
+        with naming_other_kinds(file), file.open() as stream:
             blocks = _read_blocks(stream, start, inner_stop(file, stop), self.block_bytes)
             for payloads, positions, faults in blocks:
                 data: Any = payloads

@@ -53,13 +53,17 @@ def plain(value):
     return "NaN" if value != value else value
 
 
+def rows_of(block):
+    return block.data if isinstance(block.data, list) else unzip(iter, block.data)
+
+
 def records(form, file, start=0, stop=None):
     """`(position, value)` pairs, in which a bad record that was stepped over is its `BadRecord`."""
     for block in form.read(file, start, stop):
         if isinstance(block, BadRecord):
             yield block.position, block
         else:
-            rows = block.data if isinstance(block.data, list) else unzip(iter, block.data)
+            rows = rows_of(block)
             yield from zip(block.positions.tolist(), (map_leaves(plain, row) for row in rows), strict=True)
 
 

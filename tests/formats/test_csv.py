@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from reading import (
     blocks_of,
     check_cuts,
+    comparable,
     damaged,
     prepared,
     quarters,
@@ -21,8 +22,9 @@ from reading import (
 
 from distinput.errors import DataError
 from distinput.formats import csv as csv_format
-from distinput.formats.base import BadRecord
+from distinput.formats.base import BadRecord, Misread
 from distinput.formats.csv import CsvFormat
+from distinput.formats.lines import LineFormat
 from distinput.spec import ArraySpec
 
 CLEAN = "id,name,score\n1,ann,0.5\n2,bob,2\n"
@@ -43,6 +45,8 @@ def short_sample(monkeypatch):
         ("\ufeff" + CLEAN.replace("id", '"id"'), {}),
         (CLEAN.replace("\n", "\r\n"), {}),
         (CLEAN.replace("\n", "\r\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.replace("ann", "'ann'"), {"quote": "'"}),
         (CLEAN.replace(",", ";"), {}),
         (CLEAN.replace(",", "\t"), {}),
         (CLEAN.replace(",", ":"), {"delimiter": ":"}),
@@ -67,11 +71,20 @@ def test_files_as_people_save_them(content, options):
         ("Report\n" + CLEAN, "skip_lines"),
         ("Report\n\n" + CLEAN.replace(",", ";"), "skip_lines"),
         ("Report,,\n" + CLEAN, "skip_lines"),
-        ("1.5,2\n3,4\n", "header is all numbers"),
+        ("1.5,2\n3,4\n", "looks like a row"),
+        ("5.5,red\n4.5,blue\n", "looks like a row"),
+        ("ann,0,1\nbob,3,1\n", "looks like a row"),
+        ("ann,1950,2010\nbob,1931,1999\n", "looks like a row"),
+        ("ham,Hello\nspam,Win\nham,Bye\n", "looks like a row"),
+        ("img_1.jpg,cat\nimg_20.jpg,dog\n", "looks like a row"),
+        ("a,b,c\n1,2,3\n?,-,4\n", r"\['a', 'b'\] have .* null_values=\['-', '\?'\]"),
+        ("a,b\n" + "1,x\n" * 999 + "?,x\n", "null_values"),
+        ("a,b\n" + "1.5,x\n" * 9 + "unknown,x\n", "null_values"),
+        ("a;b\n1,5;2,5\n", "dtypes={'a': str, 'b': str}"),
+        (f"a,b,c\n{2**53 + 1},{-(2**60)},1\n,,\n,,1\n", "fill={'a': 0, 'b': 0}"),
         ("a,a\n1,2\n", "More than one column is named 'a'"),
         ("a;b\n1;2,5\n", "'2,5'"),
         ("a,b;c\n1,2;3\n", "Pass delimiter="),
-        (CLEAN.replace("\n", "\r"), "stands alone"),
         (CLEAN.encode("utf-16"), "encoding="),
         (CLEAN.encode("utf-16-le"), "UTF-16"),
     ],
@@ -87,6 +100,10 @@ def test_ambiguous_files_are_refused_with_the_cause(content, cause):
         (["1", "-2"], "int64", [1, -2]),
         (["1", "2.5", "", "NA", " 1e3"], "float64", [1, 2.5, "NaN", "NaN", 1000]),
         (["TRUE", "false"], "bool", [True, False]),
+        (["1", "", "NA", str(2**53)], "float64", [1, "NaN", "NaN", 2**53]),
+        (["true", "", "false"], "float64", [1, "NaN", 0]),
+        (["1", "2", "X"], "object", ["1", "2", "X"]),
+        (["01", "?"], "object", ["01", "?"]),
         (["1", str(2**64 - 1)], "uint64", [1, 2**64 - 1]),
         (["1", str(2**64)], "object", ["1", str(2**64)]),
         (["12", "007"], "object", ["12", "007"]),
@@ -114,6 +131,75 @@ def test_stated_types_and_fill():
     ]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "land,2019,2020\nde,1,2\n",
+        "0,1,2,y\n1,1,1,a\n",
+        ",0,1\n0,5,6\n",
+        "x1,score\nx2,3\n",
+        "q,a\nWhy?,So.\n",
+    ],
+)
+def test_headers_that_are_no_rows(content):
+    (row,) = values_in(CsvFormat(), content)
+    assert list(row) == content.split("\n")[0].split(",")
+
+
+def test_the_advice_for_ambiguous_files_works():
+    assert values_in(CsvFormat(header=True), "10,20\n1,2\n") == [{"10": 1, "20": 2}]
+    form = CsvFormat(null_values=["?", "-999"])
+    assert values_in(form, 'a,b\n1,x\n ?,"?"\n-999,NA\n') == [
+        {"a": 1, "b": "x"},
+        {"a": "NaN", "b": None},
+        {"a": "NaN", "b": "NA"},
+    ]
+    assert values_in(CsvFormat(fill={"a": 0}), f"a,b\n{2**53 + 1},x\n,x\n")[0]["a"] == 2**53 + 1
+
+
+def test_new_arguments_leave_old_checkpoints_valid():
+    assert CsvFormat().settings().keys() == {
+        "columns",
+        "dtypes",
+        "fill",
+        "delimiter",
+        "header",
+        "skip_lines",
+        "encoding",
+    }
+    assert CsvFormat().settings() == CsvFormat(header=True).settings() != CsvFormat(quote=None).settings()
+
+
+def test_a_late_gap_is_nan_unless_a_float_would_round_its_column(short_sample):
+    with saved(f"n,id\n1,{2**60}\n,2\n3,\n4,5\n") as path:
+        form, (file,) = prepared(CsvFormat(), path)
+        first, gap, bad, last = (value for _, value in records(form, file))
+    assert [first, gap, last] == [{"n": 1, "id": 2**60}, {"n": "NaN", "id": 2}, {"n": 4, "id": 5}]
+    assert type(first["n"]) is int and "fill={'id': 0}" in bad.cause
+
+
+def test_a_column_with_gaps_takes_late_floats_but_rounds_no_integer(monkeypatch):
+    sample = CsvFormat._sample
+    monkeypatch.setattr(CsvFormat, "_sample", lambda *args: [next(sample(*args)).slice(0, 2)])
+    *good, bad = values_in(CsvFormat(), f"n,s\n1,a\n,a\n2.5,a\n{2**53 + 1},a\n")
+    assert [row["n"] for row in good] == [1, "NaN", 2.5] and "would round" in bad.cause
+
+
+@pytest.mark.parametrize("cells", [['"Wait.', "Here.", 'Stay."'], ['"Go," she said.'], ["a", '"b', "c"]])
+def test_quotation_marks_in_a_tsv_never_join_rows_silently(cells):
+    content = "n\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
+    with pytest.raises(DataError, match="quote=None"):
+        values_in(CsvFormat(), content)
+    with saved(content) as path:
+        form, (file,) = prepared(CsvFormat(quote=None), path)
+        assert [row["text"] for row in check_cuts(form, file, range(file.size))] == cells
+
+
+def test_quoted_lines_in_a_tsv():
+    assert values_in(CsvFormat(), 'n\ttext\n1\t"a\nb"\n') == [{"n": 1, "text": "a\nb"}]
+    assert values_in(CsvFormat(trust_quotes=True), 'n\ttext\n1\t"a\n\tb"\n') == [{"n": 1, "text": "a\n\tb"}]
+
+
 def test_no_header():
     assert values_in(CsvFormat(header=False), "1,a\n2,b\n") == [{"f0": 1, "f1": "a"}, {"f0": 2, "f1": "b"}]
 
@@ -126,7 +212,6 @@ def test_no_header():
         (b"3.5,cat,1", "'id' is int64, judging by the first rows, but has '3.5'"),
         (b"03,cat,1", "'03'"),
         (b"99999999999999999999,cat,1", "dtypes="),
-        (b",cat,1", "fill={'id'"),
         (b'3,"a "b" c",1', "closing quote"),
         (b'3,""b,1', "closing quote"),
         (b"3,caf\xe9,1", "encoding="),
@@ -165,7 +250,7 @@ def test_files_share_one_schema(tmp_path):
     form, files = prepared(CsvFormat(), tmp_path)
     columns = [block.data["x"] for file in files[:4] for block in form.read(file, 0, None)]
     assert [(column.tolist(), column.dtype) for column in columns] == [([1], "float64"), ([2.5], "float64")]
-    for file, cause in zip(files[4:], ["'y' is missing", "'z' is not in the first file"], strict=True):
+    for file, cause in zip(files[4:], ["'y'. are missing", "'z'. are not in the first"], strict=True):
         with pytest.raises(BadRecord, match=cause):
             list(form.read(file, 0, None))
     assert values(CsvFormat(["x"]), tmp_path) == [{"x": x} for x in (1, 2.5, 3, 4)]
@@ -180,6 +265,8 @@ def test_files_share_one_schema(tmp_path):
         ({"dtypes": {"id": "decimal"}}, ValueError),
         ({"dtypes": [int]}, TypeError),
         ({"delimiter": "::"}, ValueError),
+        ({"quote": ",", "delimiter": ","}, ValueError),
+        ({"null_values": [-1]}, TypeError),
         ({"header": 0}, TypeError),
         ({"skip_lines": -1}, ValueError),
         ({"columns": ["age"]}, DataError),
@@ -188,7 +275,7 @@ def test_files_share_one_schema(tmp_path):
     ],
 )
 def test_bad_arguments(options, error):
-    with pytest.raises(error, match=r"(?i)columns?|dtypes|delimiter|header|skip_lines"):
+    with pytest.raises(error, match=r"(?i)columns?|dtypes|delimiter|header|skip_lines|null_values"):
         values_in(CsvFormat(**options), CLEAN)
 
 
@@ -213,7 +300,7 @@ def test_any_cut_gives_what_was_written(rows, cuts, block):
 @given(st.text('aa,,""\n\n\r\0\ufeff', max_size=50), st.lists(st.integers(0, 50), max_size=4))
 def test_any_text_is_cut_consistently_and_read_as_python_reads_it(body, cuts):
     with saved("x,y\n" + body) as path, pytest.MonkeyPatch.context() as patch:
-        form, (file,) = prepared(CsvFormat(delimiter=","), path)
+        form, (file,) = prepared(CsvFormat(delimiter=",", header=True), path)
         patch.setattr(csv_format, "PROBE_BYTES", 1)
         found = check_cuts(form, file, [min(cut, file.size) for cut in cuts])
     expected = iter(csv.reader(io.StringIO(body, newline="")))
@@ -244,6 +331,21 @@ def test_a_cut_in_a_long_field_that_was_not_sampled_is_reported(monkeypatch):
             list(form.read(file, 0, form.align(file, file.size - 100_000)))
         assert form.locate(file, caught.value.position) == "line 300002"
         assert form.boundary(file, file.size - 100_000) == file.size - 36
+
+
+@quick
+@given(st.text('aa,,""\n\n', max_size=40), st.integers(4, 44))
+def test_a_range_that_ends_cleanly_ended_at_a_true_boundary(body, byte):
+    with saved("x,y\n" + body) as path:
+        form, (file,) = prepared(CsvFormat(delimiter=",", header=True), path)
+        whole, stop = comparable(records(form, file)), LineFormat.align(form, file, byte)
+        try:
+            before = comparable(records(form, file, 0, stop))
+        except Misread:
+            assert form.boundary(file, stop) > stop
+        else:
+            assert form.boundary(file, stop) == stop
+            assert before + comparable(records(form, file, stop)) == whole
 
 
 def test_damage_gives_only_clean_errors():

@@ -1,10 +1,13 @@
+import gzip
 import json
 import random
+from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import (
     blocks_of,
@@ -14,6 +17,7 @@ from reading import (
     quarters,
     quick,
     records,
+    rows_of,
     saved,
     values,
     values_in,
@@ -32,7 +36,7 @@ ROWS = [
 
 
 def dumped(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 CLEAN = dumped(ROWS)
@@ -44,6 +48,9 @@ CLEAN = dumped(ROWS)
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.rstrip(),
+        CLEAN.replace("\n", "\r"),
+        json.dumps(ROWS),
+        "\ufeff\n " + json.dumps(ROWS, indent=2).replace("\n", "\r\n") + "\n\n",
         CLEAN.replace("\n", " \n\n\t\n  "),
         CLEAN.replace("1.0", "1"),
         dumped([ROWS[0], dict(reversed(ROWS[1].items()))]),
@@ -62,7 +69,8 @@ def test_files_as_people_save_them(content):
 
 def test_a_missing_key_is_a_null():
     content = '{"f": 0.5, "s": "NA", "m": {"n": 1}, "l": [1]}\n{}\n'
-    assert "fill={'m.n'" in values_in(JsonlFormat(), content)[1].cause
+    assert values_in(JsonlFormat(), content)[1] == {"f": "NaN", "s": None, "m": None, "l": None}
+    assert values_in(JsonlFormat(), '{"i": 1, "b": true}\n{}\n')[1] == {"i": "NaN", "b": None}
     filled = values_in(JsonlFormat(fill={"m.n": -1, "l": []}), content)
     assert filled[1] == {"f": "NaN", "s": None, "m": {"n": -1}, "l": []}
 
@@ -75,11 +83,148 @@ def test_columns_and_stated_types():
     assert (form.spec()["tokens"].dtype, form.spec()["meta"]["score"].dtype) == ("int16", "float32")
 
 
-def test_an_object_that_never_has_keys_is_left_out():
-    assert values_in(JsonlFormat(), '{"a": 1, "meta": {}, "l": [{}]}') == [{"a": 1}]
-    assert values_in(JsonlFormat(dtypes={"meta.s": str}), '{"meta": {}}') == [{"meta": {"s": None}}]
-    with pytest.raises(DataError, match="no columns"):
-        values_in(JsonlFormat(), '{"meta": {}}')
+def prepared_on_first_line(form, path):
+    sample = JsonlFormat._sample
+    with mock.patch.object(JsonlFormat, "_sample", lambda *args, **options: sample(*args, **options)[:1]):
+        form, (file,) = prepared(form, path)
+    return form, file
+
+
+def elements(form, file):
+    """With their types, which `records` hides."""
+    return [row for block in form.read(file, 0, None) for row in rows_of(block)]
+
+
+@pytest.mark.parametrize("columns", [None, ["x"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [[{"role": "user", "content": [{"text": "hi"}]}, {"role": "bot", "calls": [{"n": 1}]}]],
+        [[[0, 4, "CITY"]], []],
+        [["a", "b"], []],
+        [{"a": 1}, {"b": 2}, None],
+        [{}],
+        [1, "?", [2]],
+        ["half \ud83d", "\ude00"],
+    ],
+    ids=ascii,
+)
+def test_what_is_irregular_stays_as_written(columns, cells):
+    with saved(dumped({"x": cell, "y": 0} for cell in cells)) as path:
+        form, (file,) = prepared(JsonlFormat(columns), path)
+        assert json.dumps([row["x"] for row in elements(form, file)]) == json.dumps(cells)
+
+
+@pytest.mark.parametrize("columns", [None, ["x"]])
+@pytest.mark.parametrize(
+    ("early", "late"),
+    [
+        (None, 2.5),
+        (1, 0.5),
+        (1, 2**70),
+        ("a", 1),
+        (True, None),
+        ([1], [1, None]),
+        ([1], ["a"]),
+        ([1], None),
+        ({"a": 1}, {"a": 2, "b": [{}]}),
+        ({"a": 1}, "?"),
+    ],
+    ids=str,
+)
+def test_a_late_type_or_key_is_kept(columns, early, late):
+    with saved(dumped({"x": cell, "y": 0} for cell in (early, late, early))) as path:
+        form, file = prepared_on_first_line(JsonlFormat(columns), path)
+        assert [row["x"] for _, row in records(form, file)] == [early, late, early]
+
+
+def test_a_late_column_is_kept_where_it_shows():
+    rows = [{"a": 1}, {"a": 2, "rare": [1, "x"]}, [3], {"a": 4}]
+    with saved(dumped(rows)) as path:
+        assert elements(*prepared_on_first_line(JsonlFormat(), path)) == rows
+
+
+def test_naming_a_part_makes_columns_of_it():
+    content = dumped([{"turns": [{"n": 1}, {"s": "a"}], "tags": ["x", None], "meta": {}}])
+    form = JsonlFormat(dtypes={"meta.s": str}, fill={"turns.n": 0, "tags.item": ""})
+    assert values_in(form, content) == [
+        {"turns": {"n": [1, 0], "s": [None, "a"]}, "tags": ["x", ""], "meta": {"s": None}}
+    ]
+    assert form.spec()["tags"] == ArraySpec((None,), np.dtype(object))
+
+
+SCALARS = (
+    st.none()
+    | st.booleans()
+    | st.integers(-3, 3)
+    | st.sampled_from([0.5, np.nan, 2**63, 10**25, "a", "NaN,"])
+)
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=3,
+)
+
+
+@settings(quick, max_examples=300)
+@given(
+    st.sampled_from([1, 0.5, "a", True, [1], [0.5], {"a": 1}, {"a": {"b": [1]}, "b": "a"}]),
+    st.lists(st.dictionaries(st.sampled_from("xy"), VALUES), max_size=4),
+    st.sampled_from([None, ["x"]]),
+)
+def test_a_row_does_not_depend_on_its_neighbours(first, rows, columns):
+    with saved(dumped([{"x": first}, *rows])) as path:
+        form, file = prepared_on_first_line(JsonlFormat(columns), path)
+        bounds = [position for position, _ in records(form, file)]
+        alone = [
+            row
+            for start, stop in pairwise([*bounds, file.size])
+            for block in form.read(file, start, stop)
+            for row in rows_of(block)
+        ]
+        assert repr(alone) == repr(elements(form, file))
+        assert len(alone) == len(rows) + 1
+
+
+@quick
+@given(
+    st.lists(
+        st.recursive(st.text('a"\\,[]{}\n'), lambda inner: st.lists(inner, max_size=3), max_leaves=4),
+        max_size=5,
+    ),
+    st.sampled_from([None, 1]),
+    st.integers(1, 30),
+)
+def test_an_array_gives_its_items_from_any_of_them_on(items, indent, block):
+    with saved(gzip.compress(json.dumps(items, indent=indent).encode()), "data.gz") as path:
+        form, (file,) = prepared(JsonlFormat(), path)
+        with blocks_of(block):
+            whole = list(records(form, file))
+            assert [value for _, value in whole] == items
+            for index, (position, _) in enumerate(whole):
+                assert list(records(form, file, position)) == whole[index:]
+                assert form.locate(file, position).startswith(f"record {index + 1} ")
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [("", "not closed"), ('{"a": 2', "not closed"), ("2}", "not closed"), ("]\n,[1]", "Text follows")],
+)
+def test_a_damaged_array_is_reported_after_its_items(rest, cause):
+    with saved('[\n{"a": 1},' + rest) as path:
+        form, (file,) = prepared(JsonlFormat(), path)
+        seen = []
+        with pytest.raises(BadRecord, match=cause):
+            seen.extend(value for _, value in records(form, file))
+        assert seen == [{"a": 1}]
+
+
+def test_arrays_and_lines_in_one_folder(tmp_path):
+    (tmp_path / "0").write_text(CLEAN)
+    (tmp_path / "1").write_text(json.dumps(ROWS))
+    assert values(JsonlFormat(), tmp_path) == ROWS * 2
+    (tmp_path / "0").write_text("[1, 2]\n[3]\n")
+    assert values(JsonlFormat(), tmp_path) == [[1, 2], [3], ROWS]
 
 
 def test_nan_is_a_null_outside_strings():
@@ -101,34 +246,30 @@ def test_numbers_that_only_python_parses():
 def test_large_integers_are_never_rounded():
     rows = [{"a": 2**63 - 1, "b": 2**64 - 1}]
     assert values_in(JsonlFormat(), dumped(rows)) == rows
-    with pytest.raises(DataError, match=r"'a' .* 64 bits"):
-        values_in(JsonlFormat(), dumped([{"a": 2**64}]))
+    rows = [{"a": 2**64, "b": 2**53 + 1}, {"a": 1, "b": None}]
+    assert values_in(JsonlFormat(), dumped(rows)) == rows
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"a": 1', "not one JSON object"),
+        (b'{"a": 1', "not one JSON value"),
         (b'{"a": 1} {"a": 2}', "Extra data"),
-        (b"[", "one JSON array"),
-        (b"null", "not an object"),
-        (b"[1]", "not an object"),
-        (b'{"a": 1.5}', "'a' is int64, but has 1.5"),
-        (b'{"a": "1"}', "'a' is int64, but has \"1\""),
+        (b"[1]", "has no columns"),
+        (b'{"a": 1.5}', "'a' is int64, as dtypes= says, but has 1.5"),
+        (b'{"a": "1"}', 'but has "1"'),
         (b'{"a": 99999999999999999999}', "dtypes="),
-        (b'{"a": 1, "b": 2}', "Key 'b'"),
-        (b'{"a": 1, "a": 2}', "more than once"),
+        (b'{"a": 1, "ignored": "\xe9"}', "encoding="),
         (b'{"a": 1, "s": "\xe9"}', "encoding="),
         (b'{"s": "x"}', "fill={'a'"),
         (b'{"a": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "too deeply"),
     ],
     ids=lambda value: repr(value[:24]),
 )
-def test_a_bad_line_is_stepped_over(line, cause, monkeypatch):
+def test_a_bad_line_is_stepped_over(line, cause):
     good = b'{"a": 0, "s": "x"}\n'
-    monkeypatch.setattr(jsonl, "SAMPLE_BYTES", len(good))
     with saved(good + line + b"\n" + good) as path:
-        form, (file,) = prepared(JsonlFormat(), path)
+        form, (file,) = prepared(JsonlFormat(["a", "s"], dtypes={"a": int}), path)
         first, bad, last = (value for _, value in records(form, file))
         assert first == last == {"a": 0, "s": "x"}
         assert cause in bad.cause
@@ -140,27 +281,25 @@ def test_objects_that_share_or_span_lines_do_not_cancel_out():
     assert [isinstance(row, BadRecord) for row in rows] == [False, True, True, True]
 
 
-def test_the_odd_value_out_is_the_bad_one():
-    bad, *good = values_in(JsonlFormat(), dumped([{"a": "?"}, {"a": 1}, {"a": 2}]))
-    assert bad.position == 0 and good == [{"a": 1}, {"a": 2}]
+def test_a_shard_that_lacks_a_requested_column_is_named(tmp_path, monkeypatch):
+    for index in range(20):
+        (tmp_path / f"{index:02}").write_text(dumped([{"body" if index == 6 else "text": "a"}] * 2))
+    with pytest.raises(DataError, match=r"06, line 1: The columns \['text'\] are missing"):
+        values(JsonlFormat(["text"]), tmp_path)
+    with pytest.raises(DataError, match=r"\['b', 'c'\] are missing"):
+        values(JsonlFormat(["text", "b", "c"]), tmp_path)
+    assert values(JsonlFormat(["text"], fill={"text": None}), tmp_path)[11:13] == [
+        {"text": "a"},
+        {"text": None},
+    ]
+    assert values(JsonlFormat(), tmp_path)[12] == {"text": None, "body": "a"}
+    monkeypatch.setattr(jsonl, "PROBED_FILES", 2)
+    assert "['text'] are missing" in values(JsonlFormat(["text"]), tmp_path)[12].cause
 
 
-def test_missing_columns_and_different_schemas(tmp_path):
-    for name, row in {"1": {"a": "x"}, "2": {"a": "y", "b": "z"}}.items():
-        (tmp_path / name).write_text(dumped([row]))
-    (tmp_path / "0").write_text("")
-    with pytest.raises(DataError, match="1, line 1: Column 'b' is missing"):
-        values(JsonlFormat(), tmp_path)
-    with pytest.raises(DataError, match="Column 'c' is missing"):
-        values(JsonlFormat(["a", "c"]), tmp_path)
-    assert values(JsonlFormat(["a"]), tmp_path) == [{"a": "x"}, {"a": "y"}]
-    assert [row["b"] for row in values(JsonlFormat(dtypes={"b": str}), tmp_path)] == [None, "z"]
-    assert values(JsonlFormat(), tmp_path / "0") == []
-
-
-def test_a_json_document_is_not_json_lines():
-    with pytest.raises(DataError, match=r"line 1: .*JSON"):
-        values_in(JsonlFormat(), json.dumps(ROWS, indent=2))
+def test_an_object_on_many_lines_is_refused():
+    with pytest.raises(DataError, match=r"line 1: .*Each line must be one JSON value"):
+        values_in(JsonlFormat(), json.dumps({"data": ROWS}, indent=2))
 
 
 @quick

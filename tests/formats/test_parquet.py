@@ -1,10 +1,13 @@
 import datetime
 import io
+import json
+import pickle
 import random
 from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -14,6 +17,7 @@ from reading import check_cuts, prepared, quarters, quick, records, saved, value
 from distinput.errors import DataError
 from distinput.formats.base import BadRecord
 from distinput.formats.parquet import ParquetFormat
+from distinput.nest import leaves
 from distinput.spec import ArraySpec
 
 DAY = datetime.datetime(2024, 1, 2)
@@ -70,30 +74,92 @@ def test_column_types(array, expected_spec, expected):
         assert check_cuts(form, file, []) == [{"x": x} for x in expected or array.to_pylist()]
 
 
+def folder_of(path, *shards):
+    for index, shard in enumerate(shards):
+        (path / str(index)).write_bytes(shard if isinstance(shard, bytes) else written(shard))
+    return path
+
+
+@pytest.mark.parametrize("statistics", [True, False])
 @pytest.mark.parametrize(
-    ("cells", "name", "value", "filled"),
+    ("cells", "gap", "fill", "filled"),
     [
-        ([1, None, 3], "x", -1, -1),
-        ([True, None, True], "x", False, False),
-        ([DAY, None, DAY], "x", DAY, DAY),
-        ([[1], None, [2]], "x", [], []),
-        ([[1], [None], [2]], "x", 0, [0]),
-        ([{"a": 1}, None, {"a": 2}], "x.a", 0, {"a": 0}),
+        ([1, None], "NaN", {"x": -1}, -1),
+        ([True, None], "NaN", {"x": False}, False),
+        ([DAY, None], None, {"x": DAY}, DAY),
+        ([{"a": 1}, None], {"a": "NaN"}, {"x.a": 0}, {"a": 0}),
     ],
 )
-def test_a_null_is_a_bad_record_unless_filled(cells, name, value, filled):
-    content = written({"x": cells})
-    first, bad, last = values_in(ParquetFormat(), content)
-    assert (first["x"], bad.position, last["x"]) == (cells[0], 1, cells[2])
-    assert f"fill={{{name!r}" in bad.cause
-    assert values_in(ParquetFormat(fill={name: value}), content)[1] == {"x": filled}
+def test_gaps_read_as_pandas_reads_them_unless_filled(cells, gap, fill, filled, statistics):
+    content = written({"x": cells}, write_statistics=statistics)
+    form = ParquetFormat()
+    assert values_in(form, content) == [{"x": cells[0]}, {"x": gap}]
+    assert leaves(form.spec())[0].dtype.kind in "fM"
+    assert values_in(ParquetFormat(fill=fill), content)[1] == {"x": filled}
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+def test_gaps_never_round_a_value(statistics):
+    content = written({"a": [2**53 + 1, None], "b": [None, -(2**60)]}, write_statistics=statistics)
+    with pytest.raises(DataError, match=r"fill=\{'a': 0, 'b': 0\}"):
+        values_in(ParquetFormat(), content)
+    assert values_in(ParquetFormat(fill={"a": 0, "b": 0}), content)[0] == {"a": 2**53 + 1, "b": 0}
+
+
+def test_null_lists_and_items_are_bad_records_unless_filled():
+    content = written({"v": [[1], None, [None]], "w": [[[2]], None, [[None], None]]})
+    _, cells, items = values_in(ParquetFormat(), content)
+    assert "fill={'v': [], 'w': []}" in cells.cause and "fill={'v.item': 0, 'w.item': []}" in items.cause
+    fill = {"v": [], "v.item": 0, "w": [], "w.item": [], "w.item.item": 9}
+    assert values_in(ParquetFormat(fill=fill), content)[1:] == [
+        {"v": [], "w": []},
+        {"v": [0], "w": [[9], []]},
+    ]
+    assert values_in(ParquetFormat(["v"], fill={"v": 7}), content)[2] == {"v": [7]}
+
+
+def test_nested_columns_are_pruned():
+    content = written({"n": [1], "u": [{"a": 1, "b": {"c": 2, "d": 3}}], "l": [[{"a": 4, "b": 5}]]})
+    assert values_in(ParquetFormat(["l.b", "u.b.d", "u.a"]), content) == [
+        {"l": {"b": [5]}, "u": {"a": 1, "b": {"d": 3}}}
+    ]
+    with pytest.raises(DataError, match=r"\['u.z', 'm'\] are missing"):
+        values_in(ParquetFormat(["u.a", "u.z", "m"]), content)
+
+
+def test_far_dates_from_spark():
+    content = written({"x": [datetime.datetime(9999, 12, 31)]}, use_deprecated_int96_timestamps=True)
+    assert values_in(ParquetFormat(), content) == [{"x": datetime.datetime(9999, 12, 31)}]
+
+
+@pytest.mark.parametrize(
+    ("extension", "details", "cells", "shapes"),
+    [
+        ("tensor_v2", b"[2, 3]", [range(6)], [(2, 3)]),
+        ("tensor", pickle.dumps((1, 300)), [range(300)], [(1, 300)]),
+        (
+            "variable_shaped_tensor",
+            b"2",
+            [{"data": range(6), "shape": shape} for shape in [(2, 3), (6, 1)]],
+            [(2, 3), (6, 1)],
+        ),
+    ],
+    ids=["json", "pickled", "varying"],
+)
+def test_tensors_of_ray_data_keep_their_shape(tmp_path, extension, details, cells, shapes):
+    array = pa.array(json.loads(json.dumps(cells, default=list)))
+    metadata = {"ARROW:extension:name": f"ray.data.arrow_{extension}", "ARROW:extension:metadata": details}
+    pq.write_table(
+        pa.table([array], pa.schema([pa.field("x", array.type, metadata=metadata)])), tmp_path / "data"
+    )
+    assert [np.shape(row["x"]) for row in values(ParquetFormat(), tmp_path)] == shapes
 
 
 def test_columns_come_in_the_order_asked_for():
     content = written({"a": [1], "b": [{"c": 2}], "b.c": [3], "__index_level_0__": [9]})
     assert list(values_in(ParquetFormat(), content)[0]) == ["a", "b", "b.c"]
     assert list(values_in(ParquetFormat(["b.c", "a"]), content)[0].items()) == [("b.c", 3), ("a", 1)]
-    with pytest.raises(DataError, match=r"data, row 0: Column 'd' is missing"):
+    with pytest.raises(DataError, match=r"data, row 0: The columns \['d'\] are missing"):
         values_in(ParquetFormat(["d"]), content)
 
 
@@ -108,27 +174,119 @@ def test_partition_folders_become_columns(tmp_path):
     assert values(ParquetFormat(["year", "run"]), root / "year=2023") == [{"year": 2023, "run": 7}]
 
 
-def test_files_must_agree(tmp_path):
-    agreeing = [
-        written({"x": [1], "s": [None], "l": [[]]}),
-        b"",
-        written({"l": [[0.5]], "s": pa.array(["a"], pa.large_string()), "x": [2]}),
-        written({"x": [3], "s": ["b"], "l": [[1.5]]}),
+@pytest.mark.parametrize(
+    ("old", "new", "dtype", "expected"),
+    [
+        (pa.array([1], pa.int32()), [2**40], "int64", [1, 2**40]),
+        ([1], [0.5], "float64", [1, 0.5]),
+        ([None], [1], "float64", ["NaN", 1]),
+        ([None], pa.array(["a"], pa.large_string()), "object", [None, "a"]),
+        ([[]], [[1]], "int64", [[], [1]]),
+        (pa.array([[1]], pa.large_list(pa.int8())), [[300]], "int64", [[1], [300]]),
+        ([Decimal("1.5")], [Decimal("100.25")], "object", [Decimal("1.5"), Decimal("100.25")]),
+        (
+            pa.array([DAY], pa.timestamp("ms", "UTC")),
+            pa.array([DAY], pa.timestamp("us", "+01:00")),
+            "datetime64[us]",
+            [DAY, DAY],
+        ),
+        ([{"a": 1}], [{"b": "x", "a": 2}], "int64", [{"a": 1, "b": None}, {"a": 2, "b": "x"}]),
+        ([[{"a": 1}]], [[{"b": 2}]], "float64", [{"a": [1], "b": ["NaN"]}, {"a": ["NaN"], "b": [2]}]),
+    ],
+    ids=lambda value: "",
+)
+def test_types_widen_as_schemas_evolve(tmp_path, old, new, dtype, expected):
+    form = ParquetFormat()
+    assert values(form, folder_of(tmp_path, {"x": old}, {"x": new})) == [{"x": x} for x in expected]
+    assert leaves(form.spec())[0].dtype == dtype
+
+
+def test_added_columns_and_empty_shards(tmp_path):
+    empty = {"x": pa.array([], pa.string()), "gone": []}
+    folder_of(tmp_path, empty, b"", {"x": [1]}, {"n": [7], "s": ["a"], "l": [[1]], "x": [2]})
+    with pytest.raises(DataError, match=r"2, row 0: .*fill=\{'l': \[\]\}"):
+        values(ParquetFormat(), tmp_path)
+    assert values(ParquetFormat(fill={"l": []}), tmp_path) == [
+        {"x": 1, "n": "NaN", "s": None, "l": []},
+        {"x": 2, "n": 7, "s": "a", "l": [1]},
     ]
-    differing = {
-        "'x' is double here, but int64": written({"x": [0.5], "s": ["a"], "l": [[0.5]]}),
-        "'s' is missing": written({"x": [1], "l": [[0.5]]}),
-        "'y' is not in the first file": written({"x": [1], "s": ["a"], "l": [[0.5]], "y": [1]}),
-        "no Parquet footer": agreeing[0][:-9],
+    assert values(ParquetFormat(["n"], fill={"n": 0}), tmp_path) == [{"n": 0}, {"n": 7}]
+    assert values(ParquetFormat(["s"]), tmp_path) == [{"s": None}, {"s": "a"}]
+
+
+def test_shards_that_cannot_be_one_table_are_refused_at_once(tmp_path):
+    folder_of(tmp_path, {"a": [1], "b": ["x"], "text": ["t"]}, {"a": ["1"], "b": [[1]], "body": ["t"]})
+    with pytest.raises(DataError, match=r"'a' is int64 in .*0, but string in .*1; 'b' is"):
+        prepared(ParquetFormat(), tmp_path)
+    with pytest.raises(DataError, match=r"1, row 0: The columns \['text'\] are missing"):
+        prepared(ParquetFormat(["text"]), tmp_path)
+    assert values(ParquetFormat(["text"], fill={"text": None}), tmp_path) == [{"text": "t"}, {"text": None}]
+
+
+def test_widening_never_rounds(tmp_path):
+    good, bad, _ = values(ParquetFormat(), folder_of(tmp_path, {"x": [1, 2**53 + 1]}, {"x": [0.5]}))
+    assert good == {"x": 1} and "'x' is double in the dataset" in bad.cause
+
+
+def test_a_damaged_shard_is_reported_when_it_is_read(tmp_path):
+    form, (_, file) = prepared(ParquetFormat(), folder_of(tmp_path, {"x": [1]}, written({"x": [1]})[:-9]))
+    assert form.row_groups(file) is None
+    with pytest.raises(BadRecord, match="no Parquet footer"):
+        list(form.read(file, form.align(file, file.size // 9), form.align(file, file.size)))
+
+
+@pytest.mark.parametrize(
+    ("filters", "groups"),
+    [
+        ([("day", ">=", 95)], 1),
+        ([[("day", "<", 3), ("s", "=", "a")], [("day", "in", {41, 57})]], 3),
+        (pc.field("u", "b") > 78, 3),
+        ([("gap", "!=", 1)], 10),
+        ([("day", "<", 0)], 0),
+    ],
+    ids=str,
+)
+def test_filters_skip_row_groups_and_keep_positions(filters, groups):
+    days = range(100)
+    table = {
+        "day": days,
+        "s": ["a", "b"] * 50,
+        "u": [{"a": -n, "b": n} for n in days],
+        "gap": [1, None, 2, 3] * 25,
     }
-    for index, content in enumerate([*agreeing, *differing.values()]):
-        (tmp_path / str(index)).write_bytes(content)
-    form, files = prepared(ParquetFormat(), tmp_path)
-    blocks = [block.data for file in files[:4] for block in form.read(file, 0, None)]
-    assert [(data["s"][0], data["l"].dtype) for data in blocks] == [(s, "float64") for s in (None, "a", "b")]
-    for file, cause in zip(files[4:], differing, strict=True):
-        with pytest.raises(BadRecord, match=cause):
-            list(form.read(file, form.align(file, file.size // 9), form.align(file, file.size)))
+    with saved(written(table, row_group_size=10)) as path:
+        form, (file,) = prepared(ParquetFormat(["u.a"], filters=filters), path)
+        found = [pair for group in form.row_groups(file) for pair in records(form, file, *group[:2])]
+        assert found == [
+            (n, {"u": {"a": -n}}) for n in pq.read_table(path, filters=filters)["day"].to_pylist()
+        ]
+        assert len(form.row_groups(file)) == groups
+
+
+def test_filters_skip_partitions_without_opening_them(tmp_path):
+    pq.write_to_dataset(pa.table({"x": range(6), "year": [1, 1, 2, 2, 3, 3]}), tmp_path, ["year"])
+    (tmp_path / "year=3" / "damaged.parquet").write_text("?")
+    assert values(ParquetFormat(["x"], filters=[("year", "=", 2), ("x", ">", 2)]), tmp_path) == [{"x": 3}]
+    assert values(ParquetFormat(filters=[("year", "=", 7)]), tmp_path) == []
+
+
+def test_filters_on_a_column_that_was_added(tmp_path):
+    folder_of(tmp_path, {"x": [1]}, {"x": [2, 3], "n": [0, 1]})
+    assert values(ParquetFormat(["x"], filters=[("n", "=", 1)]), tmp_path) == [{"x": 3}]
+
+
+@pytest.mark.parametrize(
+    "filters", [[("z", "=", 1)], [("x", "=", "a")], [("x", "~", 1)], "x > 1", [], pc.field("x")], ids=str
+)
+def test_bad_filters_are_refused_at_once(tmp_path, filters):
+    with pytest.raises((DataError, ValueError), match="filters"):
+        prepared(ParquetFormat(filters=filters), folder_of(tmp_path, {"x": [1]}))
+
+
+def test_batches_follow_the_block_size(tmp_path):
+    form, (file,) = prepared(ParquetFormat(), folder_of(tmp_path, {"x": range(5000)}))
+    form.block_bytes = 1 << 14
+    assert [len(block.positions) for block in form.read(file, 100, 3000)] == [924, 1024, 952]
 
 
 @quick

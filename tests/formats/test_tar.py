@@ -142,6 +142,20 @@ def test_an_oversized_member_is_refused(tmp_path, format, name, kept, size):
     assert TAR.align(file, file.size // 2) == file.size
 
 
+def test_an_oversized_member_costs_only_its_sample(tmp_path):
+    info = tarfile.TarInfo("b.mp4")
+    info.size = 3 << 30
+    with open(tmp_path / "file.tar", "wb") as archive:
+        archive.write(tar_of(PAIRS)[: 3 * MEMBER] + info.tobuf())
+        archive.seek(info.size, 1)
+        archive.write(tar_of(PAIRS[3:]))
+    (file,) = find_files(tmp_path / "file.tar")
+    good, skipped, error = read(TAR, file)
+    assert (list(good.values()), error) == (SAMPLES[::2], None)
+    assert "Sample 'b' claims" in skipped[2 * MEMBER]
+    assert TAR.boundary(file, file.size // 2) == max(good)
+
+
 def test_cuts_that_cross_are_an_error(tmp_path):
     small = [(f"{key}.cls", b"1") for key in range(400)]
     one_key = tar_of((f"clip.{frame}.jpg", b"1") for frame in range(400))

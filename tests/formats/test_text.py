@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from reading import blocks_of, check_cuts, prepared, quarters, quick, records, saved, values, values_in
 
 from distinput.formats import lines
-from distinput.formats.base import BadRecord
+from distinput.formats.base import BadRecord, Misread
 from distinput.formats.csv import CsvFormat
 from distinput.formats.jsonl import JsonlFormat
 from distinput.formats.text import TextFormat
@@ -38,6 +38,25 @@ def test_other_encodings(encoding):
         assert form.can_cut(file) == (encoding == "utf-8-sig")
 
 
+@pytest.mark.parametrize("last", ["", "\r", "\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_whose_lines_end_with_returns(tmp_path, encoding, last):
+    (tmp_path / "0").write_bytes(f"é\r\rc{last}".encode(encoding))
+    (tmp_path / "1").write_bytes("d\re\nf\n".encode(encoding))
+    form, (file, other) = prepared(TextFormat(encoding), tmp_path)
+    whole = list(records(form, file))
+    assert [line for _, line in [*whole, *records(form, other)]] == ["é", "", "c", "d\re", "f"]
+    assert list(records(form, file, whole[2][0])) == whole[2:]
+    assert form.locate(file, whole[2][0]) == "line 3"
+
+
+def test_returns_in_a_later_file_never_make_one_long_line(tmp_path):
+    (tmp_path / "0").write_bytes(b"a\n")
+    (tmp_path / "1").write_bytes(b"b\rc\r")
+    with pytest.raises(Misread, match=r"lone \\r"):
+        values(TextFormat(), tmp_path)
+
+
 def test_an_unknown_encoding_is_refused():
     with pytest.raises(ValueError, match="not a text encoding"):
         TextFormat("hex")
@@ -59,8 +78,9 @@ def test_any_cut_gives_the_same_records(pieces, cuts, block):
     content = b"".join(pieces)
     with saved(content) as path, blocks_of(block):
         form, (file,) = prepared(TextFormat(), path)
-        found = check_cuts(form, file, [min(cut, file.size) for cut in cuts])
-    if b"\xff" not in content:
+        cuts = [min(cut, file.size) for cut in cuts]
+        found = check_cuts(form, file, cuts) if form.can_cut(file) else None
+    if b"\xff" not in content and form.can_cut(file):
         expected = content.decode("utf-8-sig").replace("\r\n", "\n").split("\n")
         assert found == (expected if expected[-1] else expected[:-1])
 
@@ -87,7 +107,7 @@ def test_a_file_that_changed_is_refused(content):
     with saved("a\nb\n") as path:
         form, (file,) = prepared(TextFormat(), path)
         path.write_bytes(content)
-        with pytest.raises(BadRecord, match="has changed"):
+        with pytest.raises(OSError, match="has changed"):
             list(records(form, file))
 
 
@@ -101,7 +121,7 @@ def test_a_record_past_the_limit_is_refused_without_reading_it_all(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", [TextFormat(), CsvFormat(delimiter="|"), JsonlFormat()], ids=lambda f: f.name
+    "form", [TextFormat(), CsvFormat(delimiter="|", header=True), JsonlFormat()], ids=lambda f: f.name
 )
 def test_memory_stays_flat(form, tmp_path):
     (tmp_path / "data.gz").write_bytes(gzip.compress((b'{"a": "%s"}\n' % (b"x" * 1000)) * 1000) * 64)

@@ -1,0 +1,55 @@
+import gzip
+import io
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from reading import values
+from record_files import tar_of
+
+from distinput.errors import DataError
+from distinput.formats.base import Misread
+from distinput.formats.csv import CsvFormat
+from distinput.formats.jsonl import JsonlFormat
+from distinput.formats.parquet import ParquetFormat
+from distinput.formats.tar import TarFormat
+from distinput.formats.text import TextFormat
+from distinput.formats.tfrecord import TFRecordFormat
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 77\n" % (b"f" * 64)
+TAR = tar_of([("a.txt", b"one\ntwo\n")])
+LINES = [TextFormat, CsvFormat, JsonlFormat]
+pq.write_table(pa.table({"x": [1]}), PARQUET := io.BytesIO())
+
+
+@pytest.mark.parametrize("form", [*LINES, ParquetFormat, TarFormat, TFRecordFormat])
+@pytest.mark.parametrize("name", ["data", "data.gz"])
+def test_a_git_lfs_pointer_is_called_one(tmp_path, form, name):
+    (tmp_path / name).write_bytes(POINTER)
+    with pytest.raises((DataError, Misread), match="git lfs pull"):
+        values(form(), tmp_path / name)
+
+
+@pytest.mark.parametrize("form", LINES)
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("data", TAR, "from_tar"),
+        ("data.gz", gzip.compress(TAR), "from_tar"),
+        ("data", PARQUET.getvalue(), "from_parquet"),
+        ("data", gzip.compress(b"a\n"), "compression='gzip'"),
+    ],
+    ids=["tar", "tar.gz", "parquet", "gzip"],
+)
+def test_another_kind_of_file_is_refused_at_once(tmp_path, form, name, content, advice):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=advice):
+        values(form(), tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "content"), [("1", TAR), ("1", POINTER), ("1.gz", POINTER)], ids=len)
+def test_a_later_file_of_another_kind_is_never_skipped(tmp_path, name, content):
+    (tmp_path / "0").write_text("a\n")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(Misread, match="The file is a"):
+        values(TextFormat(), tmp_path)
