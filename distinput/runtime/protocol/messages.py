@@ -44,6 +44,7 @@ class Job:
     seeds: tuple[int, ...]
     pads: bool
     reads_ahead: bool  # into the next epoch
+    depth: int | None = None  # the most steps that a shard makes ahead, if not as many as fit
 
 
 class Order(NamedTuple):
