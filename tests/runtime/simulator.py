@@ -306,7 +306,7 @@ class Reader(Process):
             except Lost as lost:
                 fetcher.hear(await self.deliver("buffer", 0, "coordinate", "job", "reset", lost.incarnation))
         error = ending and ending.error_in(start.epoch)
-        self.exit = Exit(iteration, start, None if ending and not error else position)
+        self.exit = Exit(iteration, start, None if ending and not error else position, error)
         self.spawn(self.ask("leave", self.exit, Timing()))
         return steps, error and str(error), self.exit.position or start.next_epoch()
 

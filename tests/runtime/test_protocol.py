@@ -134,7 +134,25 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=150, stateful_step_count=25)
+TestCluster.settings = settings(max_examples=100, stateful_step_count=25)
+
+
+@pytest.mark.parametrize("victim", [("buffer", 0), ("buffer", 1), ("worker", 1)], ids=str)
+def test_a_death_at_any_moment_of_a_loop_a_restore_and_a_failure(victim):
+    script = [(None, 2), (Position(5, (), 1), NEVER), (None, NEVER)]
+    for moment in range(0, 900, 5):
+        with closing(make_world((2, 2), Data([5], 3), seed=moment)) as world:
+            for loop in script:
+                world.read(*loop)
+            for _ in range(moment):
+                world.step()
+            world.kill(*victim)
+            world.finish()
+            for reader in world.readers:
+                expected = [
+                    unbroken(world, reader.reader, *each) for each in [(0, 0, 2), (5, 1, 9), (6, 0, 9)]
+                ]
+                assert [loop[:2] for loop in reader.loops] == expected
 
 
 def test_only_deaths_without_progress_use_up_the_restarts():

@@ -34,6 +34,7 @@ class Reading:
         self.exit: Exit | None = None
         self.source_closed = False
         self._is_confirmed = False
+        self._error: DistinputError | None = None  # from the data, once it has been raised
         self._pid = os.getpid()
         self._reader = assignment.reader
         self._start = start
@@ -101,6 +102,7 @@ class Reading:
                 self._segment = self._segment._replace(items=[], nbytes=0)
                 if ending := self._segment.ending:
                     if error := ending.error_in(self._start.epoch):
+                        self._error = ending.error
                         # A traceback on the one kept here would hold the iterator.
                         raise copy.copy(error)
                     self._finish()
@@ -153,7 +155,7 @@ class Reading:
             if self.prefetcher.stopped():  # Not `exit`, since Ctrl-C may have come in between.
                 return
             position = None if finished else self.position()
-            self.exit = exit = self.exit or Exit(self.iteration, self._start, position)
+            self.exit = exit = self.exit or Exit(self.iteration, self._start, position, self._error)
             self._steps -= length_hint(self.items)
             self._segment.items.clear()  # in place, which ends `items` too
             self._taken = []

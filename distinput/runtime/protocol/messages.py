@@ -66,7 +66,7 @@ class Ending(NamedTuple):
 
     def error_in(self, epoch: int) -> DistinputError | None:
         """What to raise at `step`, unless the iteration is complete."""
-        if self.left_by is None:
+        if self.error or not self.left_by:
             return self.error
         if self.left_by == NEWER_ITERATOR:
             return DistinputError(f"Epoch {epoch} was left, and ended by {NEWER_ITERATOR}.")

@@ -8,7 +8,7 @@ import pickle
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distinput.errors import CheckpointError
+from distinput.errors import CheckpointError, DistinputError
 from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.protocol.messages import Ending, Job, News, Reader, identity
 
@@ -19,6 +19,7 @@ class Exit(NamedTuple):
     iteration: int
     start: Position
     position: Position | None
+    error: DistinputError | None = None  # that stopped it, which the others must get even after a death
 
 
 class Consumed(NamedTuple):
@@ -101,7 +102,7 @@ class Schedule:
             return
         self.exits[reader] = exit.iteration
         if exit.position:
-            self._stop(exit.iteration, Ending(exit.position.step, left_by=name_of(reader)))
+            self._stop(exit.iteration, Ending(exit.position.step, exit.error, name_of(reader)))
         if self.last_exit is None or _rank(exit) > _rank(self.last_exit):
             self.last_exit = exit
 
