@@ -13,22 +13,20 @@ from benchmarks.settings import ROOT
 
 FAILED = "failed"
 
-_TIMEOUT_SECONDS = 3600
+_TIMEOUT_SECONDS = 900
 _LOG_TAIL = 3000
 
 
-def isolated(
-    fn: Callable[..., Any], *arguments: Any, python: str = sys.executable, quiet: bool = True
-) -> Any:
+def isolated(fn: Callable[..., Any], *arguments: Any, python: str | None = None) -> Any:
     """`fn(*arguments)`, or `FAILED` once the end of the process's output has been printed."""
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
         call, result = Path(folder, "call"), Path(folder, "result")
         call.write_bytes(pickle.dumps((fn, arguments)))
-        command, output = [python, "-m", __name__, str(call), str(result)], log if quiet else None
+        command = [python or sys.executable, "-m", __name__, str(call), str(result)]
         try:
             subprocess.run(
-                command, cwd=ROOT, env=environment, stdout=output, stderr=output, timeout=_TIMEOUT_SECONDS
+                command, cwd=ROOT, env=environment, stdout=log, stderr=log, timeout=_TIMEOUT_SECONDS
             )
         except subprocess.TimeoutExpired as error:
             print(error, file=log)

@@ -1,10 +1,11 @@
-"""The workloads' input files: 1.3 GB at scale 1."""
+"""The workloads' input files: 1.8 GB at scale 1."""
 
 import io
+import json
 import sysconfig
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from numpy.random import Generator
 
 from benchmarks.records import Example, write_records
-from benchmarks.workloads import SHARDS, SHUFFLE_WINDOW, Workload
+from benchmarks.workloads import CONTEXT, SHARDS, TABLE_WINDOW, Workload
 
 
 def make_data(workload: Workload) -> None:
@@ -25,6 +26,11 @@ def make_data(workload: Workload) -> None:
     if workload.name == "arrays":
         shape = (workload.examples, 224, 224, 3)
         write_once([workload.npy], lambda path: np.save(path, rng.integers(0, 256, shape, dtype=np.uint8)))
+        return
+    if workload.input == "objects":
+        if not all(map(Path.exists, paths := workload.objects())):
+            for path, jpeg in zip(paths, _jpegs(rng, len(paths)), strict=True):
+                write_whole([path], partial(Path.write_bytes, data=jpeg))
         return
 
     def images(tar: Path, tfrecord: Path) -> None:
@@ -37,12 +43,28 @@ def make_data(workload: Workload) -> None:
         "text": (["txt"], lambda path: write_lines(path, code_lines(rng, rows))),
         "images": (["tar", "tfrecord"], images),
         "examples": (["tfrecord"], lambda path: write_records(path, examples(rng, rows))),
+        "tokens": (["bin"], lambda path: rng.integers(0, 50_257, rows * CONTEXT, np.uint16).tofile(path)),
     }
-    suffixes, write = writers[workload.name]
+    suffixes, write = writers[workload.input]
     shards = [list(map(Path, paths)) for paths in zip(*map(workload.files, suffixes), strict=True)]
     if not all(path.exists() for paths in shards for path in paths):
         for paths in shards:  # All of them, since each goes on from the random numbers of the one before.
             write_whole(paths, write)
+
+
+def make_documents(folder: Path, rows: int) -> list[str]:
+    """Compressed JSON Lines files, each of `rows` documents of about 2 kB."""
+
+    def write(shard: int, path: Path) -> None:
+        rng = np.random.default_rng(shard)
+        with pa.CompressedOutputStream(str(path), "zstd") as file:
+            for row in range(rows):
+                file.write(json.dumps({"id": row, "text": "\n".join(code_lines(rng, 50))}).encode() + b"\n")
+
+    paths = [folder / f"documents-{shard}.jsonl.zst" for shard in range(SHARDS)]
+    for shard, path in enumerate(paths):
+        write_once([path], partial(write, shard))
+    return list(map(str, paths))
 
 
 def write_once(paths: list[Path], write: Callable[..., Any]) -> None:
@@ -60,7 +82,7 @@ def write_whole(paths: list[Path], write: Callable[..., Any]) -> None:
 
 
 def write_parquet(path: Path, columns: dict[str, Any]) -> None:
-    pq.write_table(pa.table(columns), path, row_group_size=SHUFFLE_WINDOW)
+    pq.write_table(pa.table(columns), path, row_group_size=TABLE_WINDOW)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
@@ -109,6 +131,6 @@ def _jpegs(rng: Generator, count: int) -> Iterator[bytes]:
     photos = [Image.fromarray(load()) for load in (data.astronaut, data.coffee, data.chelsea, data.rocket)]
     for index in range(count):
         photo, jpeg = photos[index % len(photos)], io.BytesIO()
-        left, top = rng.integers(0, 60, 2)
+        left, top = rng.integers(0, 60, 2).tolist()
         photo.crop((left, top, *photo.size)).resize((500, 375)).save(jpeg, "JPEG", quality=90)
         yield jpeg.getvalue()

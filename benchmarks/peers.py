@@ -1,36 +1,41 @@
 """The other loaders, each tuned as a practised user would tune it.
 
 Each takes a workload and returns its `Epoch`, or raises `NotImplementedError` if it cannot run it fairly.
+TensorFlow's interpreter imports this, so only NumPy is imported at the top.
 """
 
-import multiprocessing
-import tarfile
+import asyncio
+import io
+import math
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.timing import Epoch, rows_in
+from benchmarks.markdown import Figure
+from benchmarks.settings import REPLICAS, WORKERS
+from benchmarks.slow_store import BUCKET, endpoint
+from benchmarks.timing import Epoch, examples_per_second, loop_over
 from benchmarks.workloads import (
-    REPLICAS,
-    SHUFFLE_WINDOW,
-    WORKERS,
+    CONTEXT,
+    PHOTO_WINDOW,
+    SHARDS,
+    SIDE,
+    TABLE_WINDOW,
     Workload,
     decode,
     pad,
-    read_member,
     tokenize,
 )
 
-
-def bare(workload: Workload) -> Epoch:
-    """The same work in plain processes, with nothing delivered."""
-    pool = multiprocessing.Pool(WORKERS)
-    return lambda: map(range, pool.map(partial(_count_share, workload), range(WORKERS)))
+_CARRIED = ("steps", "arrays", "table", "text", "images", "cloud-table")  # what `Workload.by_hand` has
 
 
 def torch_loader(workload: Workload) -> Epoch:
+    """Over webdataset and Pillow, memory maps, obstore, or the hand-written workers."""
     from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
     class Batches(IterableDataset):
@@ -38,9 +43,33 @@ def torch_loader(workload: Workload) -> Epoch:
             worker: Any = get_worker_info()
             return workload.by_hand(worker.id)
 
-    next(workload.by_hand(0))  # Refuses an unsupported workload here, not in a worker.
-    loader = DataLoader(Batches(), batch_size=None, num_workers=WORKERS, persistent_workers=True)
-    return lambda: loader
+    loader = partial(DataLoader, num_workers=WORKERS, persistent_workers=True)
+    match workload.name:
+        case "photos" | "cloud-photos":
+            from webdataset import WebDataset
+
+            urls = workload.sources("tar")
+            urls = [url.replace("s3:/", endpoint()) for url in urls] if workload.is_remote else urls
+            samples = WebDataset(urls, shardshuffle=SHARDS).shuffle(PHOTO_WINDOW)
+            batches = loader(samples.map(lambda sample: augment_by_pillow(sample["jpg"])), workload.batch)
+        case "tokens":
+            files = [np.memmap(path, np.int16, "r").reshape(-1, CONTEXT) for path in workload.files("bin")]
+            batches = loader(
+                range(workload.examples),
+                workload.batch,
+                shuffle=True,
+                collate_fn=lambda rows: np.stack([files[row % SHARDS][row // SHARDS] for row in rows]),
+            )
+        case "cloud-objects":
+            keys = [f"objects/{path.name}" for path in workload.objects()]
+            batches = loader(keys, workload.batch, shuffle=True, collate_fn=lambda k: asyncio.run(_fetch(k)))
+        case "cloud-table":  # Forty small tensors a batch would each take a shared memory segment.
+            batches = loader(Batches(), None, collate_fn=lambda batch: batch)
+        case name if name in _CARRIED:
+            batches = loader(Batches(), None)
+        case _:
+            raise NotImplementedError
+    return lambda: batches
 
 
 def tf_data(workload: Workload) -> Epoch:
@@ -62,7 +91,7 @@ def ray_data(workload: Workload) -> Epoch:
 
     from distinput.runtime.cluster import embedded
 
-    if workload.name == "examples":
+    if workload.name not in _CARRIED or workload.is_remote:
         raise NotImplementedError
     embedded.acquire()  # `ray.init` would listen on the outward interface.
     ray.data.DataContext.get_current().enable_progress_bars = False
@@ -73,14 +102,14 @@ def ray_data(workload: Workload) -> Epoch:
         case "arrays":
             dataset, window = ray.data.from_numpy(np.array_split(np.load(workload.npy), 32)), 512
         case "table":
-            dataset, window = ray.data.read_parquet(workload.files("parquet")), SHUFFLE_WINDOW
+            dataset, window = ray.data.read_parquet(workload.files("parquet")), TABLE_WINDOW
         case "text":
             dataset = ray.data.read_text(workload.files("txt")).map_batches(
                 lambda batch: {"x": pad([tokenize(line) for line in batch["text"]])}, batch_size=size
             )
         case "images":
             dataset = ray.data.read_webdataset(workload.files("tar"), decoder=None).map_batches(
-                lambda batch: {"x": _decode_all(batch["jpg"])}, batch_size=size
+                lambda batch: {"x": np.stack([*map(decode, batch["jpg"])])}, batch_size=size
             )
     return lambda: dataset.iter_batches(batch_size=size, prefetch_batches=2, local_shuffle_buffer_size=window)
 
@@ -113,36 +142,16 @@ def grain_loader(workload: Workload) -> Epoch:
         def set_state(self, state: dict[str, Any]) -> None:
             pass
 
+    if workload.name not in _CARRIED:
+        raise NotImplementedError
     flags.FLAGS.mark_as_parsed()
-    next(workload.by_hand(0))
     options = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=4)
     return lambda: Batches().mp_prefetch(options)
-
-
-def spdl_pipeline(workload: Workload) -> Epoch:
-    from spdl.pipeline import PipelineBuilder
-
-    if workload.name != "images":  # Its threads gain only where the work releases the GIL.
-        raise NotImplementedError
-
-    def jpegs() -> Iterator[bytes]:
-        for path in workload.files("tar"):
-            with tarfile.open(path) as tar:
-                yield from (read_member(tar, member) for member in tar)
-
-    def epoch() -> Iterator[np.ndarray]:
-        builder = PipelineBuilder().add_source(jpegs()).aggregate(workload.batch)
-        pipeline = builder.pipe(_decode_all, concurrency=WORKERS).add_sink(4).build(num_threads=WORKERS + 1)
-        with pipeline.auto_stop():
-            yield from pipeline
-
-    return epoch
 
 
 class Peer(NamedTuple):
     build: Callable[[Workload], Epoch]
     package: str
-    note: str = ""  # why it is not a distributed peer
 
 
 PEERS = {
@@ -150,18 +159,45 @@ PEERS = {
     "torch": Peer(torch_loader, "torch"),
     "ray.data": Peer(ray_data, "ray"),
     "grain": Peer(grain_loader, "grain"),
-    "spdl": Peer(spdl_pipeline, "spdl", "threads, one process"),
-    "tf.data": Peer(tf_data, "tensorflow", "one process, nothing distributed"),
-    "bare": Peer(bare, "numpy", "two processes, nothing delivered"),
+    "tf.data": Peer(tf_data, "tensorflow"),
 }
 
 
-def _count_share(workload: Workload, worker: int) -> int:
-    return sum(map(rows_in, workload.by_hand(worker)))
+def peer_rate(peer: str, workload: Workload) -> Figure:
+    if not find_spec(PEERS[peer].package):
+        return "missing"
+    try:
+        return examples_per_second(loop_over(PEERS[peer].build(workload)), workload.examples)
+    except NotImplementedError:
+        return "n/a"
 
 
-def _decode_all(jpegs: Any) -> np.ndarray:
-    return np.stack([decode(jpeg) for jpeg in jpegs])
+def augment_by_pillow(jpeg: bytes) -> np.ndarray:
+    """The calls that torchvision's RandomResizedCrop and RandomHorizontalFlip make."""
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(jpeg)).convert("RGB")
+    width, height = image.size
+    for _ in range(10):
+        area, aspect = width * height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        sides = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if sides[0] <= width and sides[1] <= height:
+            left, top = random.randint(0, width - sides[0]), random.randint(0, height - sides[1])
+            image = image.crop((left, top, left + sides[0], top + sides[1]))
+            break
+    image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    return np.array(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.getrandbits(1) else image)
+
+
+async def _fetch(keys: list[str]) -> list[bytes]:
+    """A batch of objects, with all their requests in flight together."""
+    from obstore.store import S3Store
+
+    async def read(key: str) -> bytes:
+        return bytes(await (await store.get_async(key)).bytes_async())
+
+    store = S3Store(BUCKET)
+    return await asyncio.gather(*(read(key) for key in keys))
 
 
 def _tf_pipeline(workload: Workload) -> Any:
@@ -175,6 +211,17 @@ def _tf_pipeline(workload: Workload) -> Any:
     def decode_crop(jpeg: Any) -> Any:
         crop = [75, 138, 224, 224]
         return tf.io.decode_and_crop_jpeg(jpeg, crop, 3, fancy_upscaling=False, dct_method="INTEGER_FAST")
+
+    def decode_random_crop(jpeg: Any) -> Any:
+        corner, sides, _ = tf.image.sample_distorted_bounding_box(
+            tf.image.extract_jpeg_shape(jpeg),
+            bounding_boxes=[[[0.0, 0.0, 1.0, 1.0]]],
+            min_object_covered=0,
+            area_range=(0.08, 1),
+            max_attempts=10,
+        )
+        crop = tf.io.decode_and_crop_jpeg(jpeg, [corner[0], corner[1], sides[0], sides[1]], 3)
+        return tf.image.random_flip_left_right(tf.cast(tf.image.resize(crop, (SIDE, SIDE)), tf.uint8))
 
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * REPLICAS)
@@ -190,6 +237,9 @@ def _tf_pipeline(workload: Workload) -> Any:
             dataset = tf.data.TextLineDataset(workload.files("txt")).batch(size).map(tokenize_all, auto)
         case "images":
             dataset = tf.data.TFRecordDataset(workload.files("tfrecord")).map(decode_crop, auto).batch(size)
+        case "photos":
+            jpegs = tf.data.TFRecordDataset(workload.files("tfrecord")).shuffle(PHOTO_WINDOW)
+            dataset = jpegs.map(decode_random_crop, auto).batch(size)
         case "examples":
             features = {
                 "dense": tf.io.FixedLenFeature([13], tf.float32),

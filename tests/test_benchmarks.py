@@ -1,19 +1,23 @@
-"""The benchmarks compare like with like, and leave the prose around their tables alone."""
+"""The benchmarks compare like with like, and their slow store serves what it holds."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+import s3fs
 
-from benchmarks import comparison, sweep
+from benchmarks import sweep
+from benchmarks.__main__ import main
 from benchmarks.cases import CASES
 from benchmarks.digest import MODULUS, digest
-from benchmarks.report import write_section
+from benchmarks.inputs import Inputs
+from benchmarks.slow_store import endpoint, slow_store
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_pipeline_agrees_with_its_hand_written_loop(name: str, tmp_path: Path) -> None:
-    case, inputs = CASES[name], sweep.inputs_for(name, "large", tmp_path, scale=0.02)
+    case, inputs = CASES[name], Inputs(tmp_path, max(4, CASES[name].rows // 50))
     expected = sweep.digest_by_hand(case, inputs)
     assert expected
     assert sum(map(case.digest, case.pipeline(inputs))) % MODULUS == expected
@@ -27,28 +31,23 @@ def test_the_digest_ignores_order_and_batching_only() -> None:
     assert len({total([1, 4]), total([2, 3]), total([1, 4, 0]), total([1, 4], dtype="i4")}) == 4
 
 
-def test_the_target_is_set_by_the_best_distributed_peer() -> None:
-    peers = {"torch": 10.0, "grain": 20.0, "ray.data": comparison.MISSING, "tf.data": 500.0}
-    page = comparison.render({"arrays": {comparison.DRIVER: 80.0, comparison.STREAMS: 40.0, **peers}})
-    assert "| arrays | `grain` | 3x | 4x, met | 2x, **missed** | 0.5x, **missed** |" in page
-    assert "| `ray.data` | missing |" in page
+def test_the_slow_store_lists_in_pages_and_serves_ranges(tmp_path: Path) -> None:
+    (tmp_path / "many").mkdir()
+    for index in range(1001):
+        (tmp_path / "many" / f"{index:04}").touch()
+    (tmp_path / "large").write_bytes(content := os.urandom(3_000_000))
+    with slow_store(tmp_path):
+        store = s3fs.S3FileSystem(endpoint_url=endpoint(), anon=True, skip_instance_cache=True)
+        assert store.ls("data") == ["data/large", "data/many"]
+        assert store.find("data/many") == [f"data/many/{index:04}" for index in range(1001)]
+        assert store.cat_file("data/large") == content
+        assert store.cat_file("data/large", 5, 2_000_000) == content[5:2_000_000]
+        assert not store.exists("data/absent")
 
 
-def test_rewriting_a_section_keeps_the_prose_around_it(tmp_path: Path) -> None:
-    page = tmp_path / "performance.md"
-    page.write_text("Before.\n")
-    write_section(page, "peers", "old table")
-    page.write_text(page.read_text() + "\nBetween.\n")
-    write_section(page, "sweep", "other table")
-    original = page.read_text()
-    assert original.index("Before.") < original.index("old table") < original.index("Between.")
-    write_section(page, "peers", r"new \1 table")
-    assert page.read_text() == original.replace("old table", r"new \1 table")
-
-
-def test_a_page_with_one_marker_of_a_pair_is_left_alone(tmp_path: Path) -> None:
-    page, content = tmp_path / "performance.md", "<!-- generated: peers -->\nProse.\n"
-    page.write_text(content)
-    with pytest.raises(ValueError, match="or neither"):
-        write_section(page, "peers", "table")
-    assert page.read_text() == content
+def test_the_command_prints_a_table(ray_session, tmp_path: Path, capsys, caplog) -> None:
+    caplog.set_level("WARNING", "distinput")  # Puts back the level that the sweep changes.
+    assert main(["--rows", "range", "--scale", "0.01", "--data", str(tmp_path)]) == 0
+    name, rows, _, *speeds = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (name, rows, len(speeds)) == ("range", "2,621", 3)
+    assert all(float(speed.removesuffix("x")) > 0 for speed in speeds)
