@@ -15,7 +15,7 @@ from benchmarks.digest import checksum, digest
 from benchmarks.inputs import Inputs
 from benchmarks.loops import BATCH, groups, shuffled, slices, stacked
 from benchmarks.timing import Consumer
-from benchmarks.workloads import chunks, column_chunks, example_features, pad, tokenize
+from benchmarks.workloads import CONTEXT, chunks, column_chunks, example_features, pad, read_lines, tokenize
 from distinput import Dataset
 
 # Rows in the large input: for work on whole arrays, on each row, and for slow work on each row.
@@ -125,6 +125,16 @@ CASES = {
         lambda x: Dataset.list_files(x.tiny_files).batch(BATCH),
         lambda x: stacked(x.tiny_files, object),
     ),
+    "from_files": Case(
+        10_000,
+        lambda x: Dataset.from_files(x.tiny_files).batch(BATCH),
+        lambda x: loops.whole_files(x.tiny_files),
+    ),
+    "from_tokens, shuffled": Case(
+        FEW,
+        lambda x: Dataset.from_tokens(x.token_files, CONTEXT, dtype="uint16").shuffle().batch(64),
+        lambda x: loops.token_windows(x.token_files, 64),
+    ),
     "from_text": Case(MANY, lambda x: Dataset.from_text(x.text).batch(BATCH), lambda x: loops.lines(x.text)),
     "from_text, gzip": Case(
         SOME,
@@ -221,6 +231,11 @@ CASES = {
         lambda x: vectors(x).shuffle(4096).batch(BATCH),
         lambda x: (batch for window in chunks(x.vectors, 4096) for batch in shuffled(window)),
     ),
+    "shuffle, files": Case(
+        MANY,
+        lambda x: Dataset.from_text(x.text).shuffle(SOME).batch(BATCH),
+        lambda x: (batch for path in x.text for batch in shuffled(np.array(read_lines(path), object))),
+    ),
     "repeat": Case(
         SOME,
         lambda x: vectors(x).repeat(3).batch(BATCH),
@@ -251,6 +266,9 @@ CASES = {
         MANY, lambda x: vectors(x).shuffle().batch(BATCH).prefetch(2), lambda x: shuffled(x.vectors)
     ),
     # Grouping
+    "batch, collate_fn": Case(
+        SOME, lambda x: tokens(x).batch(BATCH, collate_fn=pad), lambda x: map(pad, slices(x.tokens))
+    ),
     "padded_batch": Case(
         FEW,
         lambda x: Dataset.from_tensor_slices(x.strings).map(tokenize).padded_batch(BATCH),
@@ -279,6 +297,6 @@ CASES = {
         SOME,
         lambda x: tokens(x).pack(512).batch(64),
         lambda x: loops.packed(x.tokens, 512, 64),
-        lambda batch: checksum(batch["values"]),  # Where packs are cut depends on the sharding.
+        lambda batch: checksum(batch["values"]),
     ),
 }

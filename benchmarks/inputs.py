@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from benchmarks import make_data
 from benchmarks.records import write_records
-from benchmarks.workloads import tokenize
+from benchmarks.workloads import CONTEXT, tokenize
 
 _FILES = 4
 
@@ -57,6 +57,10 @@ class Inputs:
         return list(map(tokenize, self.strings))
 
     @cached_property
+    def labelled_tokens(self) -> list[dict[str, np.ndarray]]:
+        return [{"ids": ids, "labels": -ids} for ids in self.tokens]
+
+    @cached_property
     def npy(self) -> str:
         return self._files("vectors.npy", lambda path, _: np.save(path, self.vectors), count=1)[0]
 
@@ -86,6 +90,21 @@ class Inputs:
             make_data.write_lines(path, map(json.dumps, self._table(rows).to_pylist()))
 
         return self._files("table.jsonl", write)
+
+    @cached_property
+    def chats(self) -> list[str]:
+        def write(path: Path, rows: int) -> None:
+            turns = ({"role": "user", "content": line} for line in make_data.code_lines(self.rng, rows))
+            make_data.write_lines(path, (json.dumps({"messages": [turn] * 4}) for turn in turns))
+
+        return self._files("chats.jsonl", write)
+
+    @cached_property
+    def token_files(self) -> list[str]:
+        def write(path: Path, rows: int) -> None:
+            self.rng.integers(0, 50_000, (rows, CONTEXT), np.uint16).tofile(path)
+
+        return self._files("tokens.bin", write)
 
     @cached_property
     def parquet(self) -> list[str]:

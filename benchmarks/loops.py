@@ -1,8 +1,9 @@
 """The sweep's hand-written loops that do not fit in a line."""
 
 import gzip
+import json
 import tarfile
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.records import Example, read_records
-from benchmarks.workloads import chunks, column_chunks, pad, read_lines, read_member
+from benchmarks.workloads import CONTEXT, chunks, column_chunks, pad, read_lines, read_member
 from distinput import Ragged
 
 BATCH = 1024
@@ -56,6 +57,25 @@ def read_gzipped(path: str) -> list[str]:
 def tables(paths: Sequence[str], read: Callable[[str], Any]) -> Batches:
     for table in map(read, paths):
         yield from column_chunks({name: table[name].to_numpy() for name in table.column_names}, BATCH)
+
+
+def chats(paths: Sequence[str]) -> Batches:
+    for group in groups(line for path in paths for line in read_lines(path)):
+        yield {"messages": np.fromiter((json.loads(line)["messages"] for line in group), object)}
+
+
+def whole_files(paths: Sequence[str]) -> Batches:
+    for group in groups(paths):
+        yield {
+            "path": np.array(group, object),
+            "bytes": np.array([Path(p).read_bytes() for p in group], object),
+        }
+
+
+def token_windows(paths: Sequence[str], size: int) -> Batches:
+    files = [np.memmap(path, np.uint16, "r").reshape(-1, CONTEXT).view(np.ndarray) for path in paths]
+    for rows in chunks(np.random.default_rng().permutation(sum(map(len, files))).tolist(), size):
+        yield np.array([files[row % len(files)][row // len(files)] for row in rows])
 
 
 def records(paths: Sequence[str]) -> Iterator[bytes]:
@@ -102,6 +122,18 @@ def mixed(first: np.ndarray, second: np.ndarray) -> Batches:
     return slices(both)
 
 
+def balanced(*sources: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The next row always comes from the source that has given the fewest tokens."""
+    given = dict.fromkeys(map(iter, sources), 0)
+    while given:
+        source = min(given, key=given.__getitem__)
+        if (row := next(source, None)) is None:
+            del given[source]
+        else:
+            given[source] += len(row)
+            yield row
+
+
 def ragged(rows: Sequence[np.ndarray]) -> Ragged:
     return Ragged(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
 
@@ -114,6 +146,35 @@ def bucketed(rows: Iterable[np.ndarray], boundaries: Sequence[int]) -> Batches:
         if len(buckets[bucket]) == BATCH:
             yield pad(buckets.pop(bucket))
     yield from map(pad, buckets.values())
+
+
+def within_budget(rows: Sequence[np.ndarray], max_total: int) -> Batches:
+    for window in slices(rows):
+        batch: list[np.ndarray] = []
+        for row in sorted(window, key=len):
+            if (len(batch) + 1) * len(row) > max_total:
+                yield pad(batch)
+                batch = []
+            batch.append(row)
+        yield pad(batch)
+
+
+def packed_whole(examples: Sequence[dict[str, np.ndarray]], length: int, size: int) -> Batches:
+    """Best fit, longest first. It leaves out the segment ids and the positions."""
+    packs: list[list[dict[str, np.ndarray]]] = []
+    for window in slices(examples):
+        rooms: list[tuple[int, int]] = []  # free tokens and the pack's number, in order
+        for example in sorted(window, key=lambda example: -len(example["ids"])):
+            if (at := bisect_right(rooms, (len(example["ids"]), -1))) == len(rooms):
+                rooms.append((length, len(packs)))
+                packs.append([])
+            room, number = rooms.pop(at)
+            packs[number].append(example)
+            insort(rooms, (room - len(example["ids"]), number))
+    for group in chunks(packs, size):
+        yield {
+            key: pad([np.concatenate([each[key] for each in pack]) for pack in group]) for key in examples[0]
+        }
 
 
 def packed(rows: Sequence[np.ndarray], length: int, size: int) -> Batches:

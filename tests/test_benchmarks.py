@@ -41,7 +41,7 @@ def test_the_slow_store_lists_in_pages_and_serves_ranges(tmp_path: Path) -> None
         assert store.ls("data") == ["data/large", "data/many"]
         assert store.find("data/many") == [f"data/many/{index:04}" for index in range(1001)]
         assert store.cat_file("data/large") == content
-        assert store.cat_file("data/large", 5, 2_000_000) == content[5:2_000_000]
+        assert store.cat_file("data/large", start=5, end=2_000_000) == content[5:2_000_000]
         assert not store.exists("data/absent")
 
 
