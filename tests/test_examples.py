@@ -1,6 +1,5 @@
 """The examples compute what they claim, checked against plain NumPy in one process."""
 
-import io
 import re
 import runpy
 from pathlib import Path
@@ -10,10 +9,6 @@ import jax
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
-
-import distinput as di
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 
@@ -41,42 +36,31 @@ def test_digits_match_training_in_one_process(strategies, replicas):
     assert digits.evaluate(strategy, weights, test_set) == (correct, 360)
 
 
-def find_crop(source, crop):
-    """Each (top, left, flipped) at which `crop` lies in `source`."""
-    windows = sliding_window_view(source, crop.shape)[:, :, 0]
-    return {
-        (top, left, flipped)
-        for flipped, wanted in [(False, crop), (True, crop[:, ::-1])]
-        for top, left in np.argwhere((windows[:, :, 0] == wanted[0]).all(axis=(2, 3))).tolist()
-        if np.array_equal(windows[top, left], wanted)
-    }
-
-
-def test_images_arrive_once_an_epoch_with_new_crops_and_flips(strategies, tmp_path):
+def test_images_arrive_once_an_epoch_with_their_labels_and_new_crops(strategies, tmp_path):
     images, strategy = load("images"), strategies(4, 2)
-    shards = images.write_shards(str(tmp_path))
-    tiles = {s["__key__"]: np.asarray(Image.open(io.BytesIO(s["jpg"]))) for s in di.Dataset.from_tar(shards)}
+    images.write_tiles(str(tmp_path))
+    tiles = sorted(map(str, tmp_path.glob("*/*.jpg")))
+    (tmp_path / "flower" / "cut.jpg").write_bytes(Path(tiles[0]).read_bytes()[:700])
 
     def crops_of(dist):
-        crops = {}
-        for batch in map(strategy.gather, dist):
-            for key, image, label in zip(batch["key"], batch["image"], batch["label"], strict=True):
-                assert key not in crops and key.startswith(f"{label}-")
-                crops[key] = find_crop(tiles[key], image)
-        assert crops.keys() == tiles.keys() and all(crops.values())
-        return crops
+        rows = [
+            row
+            for batch in map(strategy.gather, dist)
+            for row in zip(batch["path"], batch["label"], batch["image"], strict=True)
+        ]
+        assert sorted(path for path, _, _ in rows) == tiles
+        assert {(Path(path).parent.name, label) for path, label, _ in rows} == {("china", 0), ("flower", 1)}
+        return {path: image for path, _, image in rows}
 
-    # At this size the tiles are not resized, so a crop can be looked up in its tile.
-    with strategy.distribute_dataset(images.image_batches(shards, size=84, batch_size=32)) as dist:
+    with strategy.distribute_dataset(images.image_batches(str(tmp_path), size=32, batch_size=32)) as dist:
         first, second = crops_of(dist), crops_of(dist)
-    assert sum(first[key] != second[key] for key in tiles) > 0.9 * len(tiles)
-    assert 0.3 < np.mean([min(places)[2] for places in first.values()]) < 0.7
+    assert sum(not np.array_equal(first[path], second[path]) for path in tiles) > 0.9 * len(tiles)
 
 
 def test_images_report_the_means_of_one_process(tmp_path, capsys):
     images = load("images")
     images.main(["--epochs", "1"])
-    dataset = images.image_batches(images.write_shards(str(tmp_path)), size=64, batch_size=32)
+    dataset = images.image_batches(images.write_tiles(str(tmp_path)), size=64, batch_size=32)
     pixels = np.concatenate([batch["image"] for batch in dataset])
     means = pixels.mean(axis=(0, 1, 2)).round(2).tolist()
     assert f"{len(pixels)} images, mean RGB {means}" in capsys.readouterr().out

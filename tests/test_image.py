@@ -227,7 +227,6 @@ def test_the_decoders_load_on_first_use_and_start_no_threads():
 import os, sys, distinput as di
 assert not {"PIL", "simplejpeg", "cykooz_resizer"} & set(sys.modules)
 before = os.listdir("/proc/self/task")
-import distinput.image
 di.image.center_crop(sys.stdin.buffer.read(), 800, resize=800)
 assert os.listdir("/proc/self/task") == before
 """

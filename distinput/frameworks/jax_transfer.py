@@ -20,7 +20,7 @@ with suppress(ValueError):  # The program has registered it already.
     jax.tree_util.register_dataclass(Ragged, data_fields=["values", "offsets"], meta_fields=[])
 
 
-def transfer_to(device: Any, source: Any = None) -> Transfer:
+def transfer_to(device: Any, source: Any) -> Transfer:
     # JAX's context managers hold for one thread, so their settings are read here, in the caller's.
     settings: Any = jax.config
     device = settings.jax_default_device if device is None else device
@@ -30,9 +30,6 @@ def transfer_to(device: Any, source: Any = None) -> Transfer:
     if not isinstance(device, jax.Device | None):
         raise TypeError(f"device must be a jax.Device, a sharding or a platform's name, not {device!r}.")
     return partial(_to_device, device, settings.jax_enable_x64)
-
-
-JaxTransfer = transfer_to
 
 
 class GlobalTransfer:
