@@ -410,4 +410,10 @@ class World:
 
     def close(self):
         for task in self.tasks:
+            if (
+                unbegun := task.work.cr_frame
+                and not task.work.cr_suspended
+                and task.work.cr_frame.f_locals.get("work")
+            ):
+                unbegun.close()  # what a feeder's guard was to await
             task.work.close()

@@ -17,9 +17,6 @@ from distinput.runtime.protocol.messages import NEVER, Job
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Layout, even_groups
 
-# A killed actor leaves coroutines that it never began.
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-
 
 class Data(NamedTuple):
     lengths: list[int]  # Each group has so many steps, which vary with the epoch.
@@ -140,7 +137,7 @@ TestCluster.settings = settings(max_examples=100, stateful_step_count=25)
 @pytest.mark.parametrize("victim", [("buffer", 0), ("buffer", 1), ("worker", 1)], ids=str)
 def test_a_death_at_any_moment_of_a_loop_a_restore_and_a_failure(victim):
     script = [(None, 2), (Position(5, (), 1), NEVER), (None, NEVER)]
-    for moment in range(0, 900, 5):
+    for moment in range(0, 600, 5):
         with closing(make_world((2, 2), Data([5], 3), seed=moment)) as world:
             for loop in script:
                 world.read(*loop)

@@ -85,7 +85,7 @@ class Coordinator:
         self._incarnation = restarts * _INCARNATIONS_A_LIFE
         self._schedule = Schedule.of(self._job, saved)
         self._schedule.version += self._incarnation
-        self._flushed = 0  # the last incarnation that dropped everything
+        self._flushed = self._incarnation  # the last incarnation that dropped everything
         self._fruitful = 0  # the last incarnation from which a reader has consumed a step
 
     def close(self) -> None:
@@ -151,9 +151,9 @@ class Coordinator:
 
     async def reset(self, lost: float) -> int:
         """Drop all that the buffers hold, unless that was done after incarnation `lost`."""
-        if lost >= self._flushed:
+        if lost >= self._flushed or not self._timeline.order.incarnation:
+            self._flushed = self._incarnation + 1
             self._announce(Order(0))
-            self._flushed = self._incarnation
         return self._timeline.order.incarnation
 
     def _left(self, reader: Reader | None, exit: Exit | None) -> None:
@@ -173,7 +173,7 @@ class Coordinator:
         news = self._schedule.news()
         if order:
             self._incarnation += 1
-            order = order._replace(incarnation=self._incarnation)
+            order = order._replace(incarnation=self._incarnation, flushed=self._flushed)
             self._hub.supersede(order.incarnation)
         self._feeder.hear(news, order)
         for number in range(1, self._host.buffers):

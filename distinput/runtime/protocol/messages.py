@@ -55,6 +55,7 @@ class Order(NamedTuple):
     start: Position | None = None
     position: Position | None = None
     layout: Layout | None = None
+    flushed: int = 0  # the last incarnation that dropped all, for a buffer where this overtakes it
 
 
 class Ending(NamedTuple):

@@ -30,13 +30,12 @@ class Timeline:
         self._cursors: dict[Reader | None, tuple[int, int]] = {}  # an iteration, and the steps consumed in it
 
     def obey(self, order: Order) -> None:
-        self.order, self.current = order, None
-        # Earlier iterations stay for readers that are a few steps behind.
+        # Earlier iterations stay for readers that are a few steps behind, unless a death has come between.
+        keeps = order.layout and self.order.incarnation >= order.flushed
         self.tracks = {
-            iteration: each
-            for iteration, each in self.tracks.items()
-            if order.layout and iteration < order.iteration
+            number: each for number, each in self.tracks.items() if keeps and number < order.iteration
         }
+        self.order, self.current = order, None
         if order.layout and order.start and order.position:
             track = Track(
                 order.iteration, identity(order.start), order.layout, self.group, order.position.step
