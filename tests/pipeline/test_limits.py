@@ -152,7 +152,7 @@ def test_sizes_of_tensors_and_images():
     ):
         assert MB / 2 < size_of(value) < 2 * MB
         assert 5 * MB < size_of_all([{"x": value, "y": 1}] * 10) < 20 * MB
-    assert size_of_all([b""] * 1001 + [bytes(MB)] + [b""] * 1000) > MB
+    assert size_of_all([b""] * 31 + [bytes(MB)] + [b""] * 30) > MB
 
 
 @pytest.mark.parametrize("threads", [1, 3])

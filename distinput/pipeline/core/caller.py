@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -55,16 +56,16 @@ class Caller:
     def seeding_each(self, elements: list[Any], keys: Callable[[], np.ndarray]) -> Iterator[Iterable[Any]]:
         """Gives `elements`, with the generators seeded for each as it is taken."""
         habit = self.habit
-        with generators.Loan(wait=habit.draws or habit.calls < _TRIAL_CALLS) as loan:
+        with generators.borrow(wait=habit.draws or habit.calls < _TRIAL_CALLS) as lent:
             seeded = _Seeded(self, elements, keys)
-            yield seeded if loan else elements
+            yield chain.from_iterable(seeded.runs()) if lent else elements
             seeded.check()
 
     @contextmanager
     def seeding_once(self) -> Iterator[None]:
         """For a call that makes many elements at once. Afterwards, `habit` tells whether it drew."""
-        with generators.Loan(wait=self.habit.calls < _TRIAL_CALLS) as loan:
-            seeds = generators.seed_anyhow() if loan else None
+        with generators.borrow(wait=self.habit.calls < _TRIAL_CALLS) as lent:
+            seeds = generators.seed_anyhow() if lent else None
             self.habit.calls += 1
             try:
                 yield
@@ -91,7 +92,8 @@ class _Seeded:
         self._left: Any = iter(elements)
         self._start = perf_counter()
 
-    def __iter__(self) -> Iterator[Any]:
+    def runs(self) -> Iterator[Iterable[Any]]:
+        """The elements that share a seed, each run given once the generators have been seeded for it."""
         habit, left = self._caller.habit, self._left
         if habit.draws or habit.slow or habit.calls < _TRIAL_CALLS:
             for seeds in self._all_seeds():
@@ -101,11 +103,11 @@ class _Seeded:
                 generators.seed(seeds)
                 self._unchecked = None if habit.draws else seeds
                 habit.calls += 1
-                yield next(left)
+                yield (next(left),)
             else:
                 return
         self._unchecked = generators.seed_anyhow()
-        yield from left
+        yield left
 
     def check(self) -> None:
         self._check_draws()

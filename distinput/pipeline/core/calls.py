@@ -69,13 +69,13 @@ def _unless_failed(fn: Fn, element: Any) -> Any:
 
 def _in_turn(fn: Fn, unpack: bool, elements: Iterable[Any], fail: Fn, watch: Watch) -> list[Any]:
     results: list[Any] = []
-    unpacked = tuple if unpack else None
+    unpacked, clock = tuple if unpack else None, perf_counter
     for element in elements:  # This loop is the cost of every map, so `call` is written out.
         try:
             results.append(fn(*element) if type(element) is unpacked else fn(element))
         except Exception as error:
             results.append(fail(len(results), error))
-        if perf_counter() > watch.due and watch.spent(results):
+        if clock() > watch.due and watch.spent(results):
             break
     return results
 

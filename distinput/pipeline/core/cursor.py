@@ -9,6 +9,7 @@ from typing import Any
 from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core.blocks import Block, Concrete, advanced, join
+from distinput.pipeline.core.generators import Loan
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node
@@ -154,20 +155,26 @@ def forced(
 ) -> Iterator[tuple[Mark, Concrete]]:
     """A node's elements, computed a block at a time."""
     cursor, pace = Cursor(node, context, mark), pace or Pace()
-    while cursor.fill(1):
-        threads = 1 if context.probing else node.at_once(context.meter)
-        count = cursor.groups(threads, pace.count(threads))
-        mark, pending = cursor.mark(), [cursor.take(count)]  # the next last
-        while pending:
+    pending: list[Block] = []  # what a limit left over, the next last
+    position: Mark = []
+    while True:
+        with Loan():
+            if not pending and not cursor.fill(1):
+                return
+            threads = 1 if context.probing else node.at_once(context.meter)
+            count = pace.count(threads)
+            if not pending:
+                count = cursor.groups(threads, count)
+                position, pending = cursor.mark(), [cursor.take(count)]
+            elif len(pending[-1]) > count:
+                pending[-1:] = pending[-1].take(slice(count, None)), pending[-1].take(slice(count))
             start = perf_counter()
             head, rest = advanced(pending.pop(), pace.limit)
             block = head.force()
-            pace.update(len(block), perf_counter() - start, block.nbytes())
-            pending += [] if rest is None else [rest]
-            if pending and len(pending[-1]) > (count := pace.count(threads)):
-                pending[-1:] = pending[-1].take(slice(count, None)), pending[-1].take(slice(count))
-            yield mark, block
-            mark = moved(mark, len(block))
+        pace.update(len(block), perf_counter() - start, block.nbytes())
+        pending += [] if rest is None else [rest]
+        yield position, block
+        position = moved(position, len(block))
 
 
 def moved(mark: Mark, count: int) -> Mark:

@@ -14,6 +14,7 @@ from distinput.ragged import Ragged
 _OBJECT_BYTES = 32  # a number, or what any object costs beside its data
 _SCALARS = frozenset({int, float, bool, type(None), *np.sctypeDict.values()}) - {np.void, np.str_, np.bytes_}
 _SAMPLES = 8
+_MANY_SAMPLES = 64
 _DEPTH = 5  # Objects may refer to each other in a cycle.
 
 
@@ -39,7 +40,10 @@ def size_of(value: Any, depth: int = _DEPTH) -> int:
 
 
 def size_of_all(values: Sequence[Any], depth: int = _DEPTH) -> int:
-    """Of elements. If they are alike, each is counted, since a sample would miss a few large ones."""
+    """Of elements. If they are alike, many can be counted for the cost of measuring a few."""
+    if len(values) > _MANY_SAMPLES:
+        sample = values[:: -(len(values) // _MANY_SAMPLES + 1)]
+        return size_of_all(sample, depth) * len(values) // len(sample)
     kinds = set(map(type, values))
     least = _OBJECT_BYTES * len(values)
     if kinds <= _SCALARS or not depth:
@@ -63,7 +67,7 @@ def size_of_rows(column: Column, index: Index) -> int:
         return 0
     if isinstance(column, np.ndarray) and column.dtype.kind != "O":
         return column.nbytes * len(index) // len(column)
-    sample = as_array(index[:: -(len(index) // (4 * _SAMPLES) + 1)])
+    sample = as_array(index[:: -(len(index) // _MANY_SAMPLES + 1)])
     if isinstance(column, np.ndarray):
         return size_of_all(column[sample].ravel().tolist()) * len(index) // len(sample)
     cells = int((column.offsets[sample + 1] - column.offsets[sample]).sum()) * len(index) // len(sample)

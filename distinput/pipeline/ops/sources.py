@@ -49,6 +49,7 @@ from distinput.pipeline.core.node import (
     stage_name,
 )
 from distinput.pipeline.core.origins import Failure, Loss, Origins, Place, SourceOrigins
+from distinput.pipeline.core.seeds import generator_keys
 from distinput.spec import ArraySpec
 
 _SHORT_ROWS = 1024
@@ -249,22 +250,19 @@ class FromGenerator(Node):
     def run(self, context: Context, state: State) -> Blocks:
         stage, place, pace = stage_name("from_generator", self.fn), place_of(context), Pace()
         position, values, failed = state or 0, None, False
-        # The generator has the global generators to itself, as it would in a process of its own.
-        [seeds], draws = Caller(self, context).seeds(np.array([mix(*place.key_parts)], np.uint64)), None
-        while not failed:
+        keys = generator_keys(context.global_seed, context.epoch, mix(*place.key_parts))
+        draws = generators.Stream([key >> 32 for key in keys])
+        while not draws.ended:
             items: list[Any] = []
             start = perf_counter()
-            with context.meter.stage(stage), generators.Loan(wait=True) as loan:
-                if loan:
-                    generators.seed(seeds) if draws is None else generators.set_state(draws)
+            with context.meter.stage(stage), draws.resumed():
                 try:
                     if values is None:
                         values = islice(self.fn(), position, None)
-                    _draw(islice(values, pace.count()), Watch(_HELD, context.meter), items)
-                    draws = generators.get_state() if loan else draws
+                    draws.ended = _draw(values, pace.count(), Watch(_HELD, context.meter), items)
                 except Exception as error:
                     items.append(Failure(stage, error, place, position + len(items), Loss.REST))
-                    failed = True
+                    failed = draws.ended = True
             if not items:
                 return
             block = Rows(
@@ -282,9 +280,10 @@ class FromGenerator(Node):
         return learn_spec(self)
 
 
-def _draw(values: Iterator[Any], watch: Watch, items: list[Any]) -> None:
-    """Add values to `items`, as copies, since a generator may refill the same buffer."""
-    for value in values:
+def _draw(values: Iterator[Any], count: int, watch: Watch, items: list[Any]) -> bool:
+    """Add up to `count` values to `items`, and return whether they have ended."""
+    for value in islice(values, count):  # Copies, since a generator may refill the same buffer.
         items.append(value if type(value) in IMMUTABLE else copy_value(value))
         if perf_counter() > watch.due and watch.spent(items):
-            return
+            return False
+    return len(items) < count
