@@ -5,7 +5,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections import namedtuple
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
 from itertools import count, islice
 
 import numpy as np
@@ -198,6 +199,19 @@ def test_the_source_arrays_are_let_go(torch_target):
     assert len(batches) == 3 and [reference() for reference in references] == [None] * 3
 
 
+@dataclass(frozen=True, slots=True)
+class Example:
+    ids: object
+    name: str
+
+
+def test_dataclasses_and_mappings_are_converted(target):
+    original = Example(UserDict(x=np.ones(2, np.float32)), "a")
+    found = target.one(original)
+    assert (type(found), type(found.ids), found.name) == (Example, dict, "a")
+    assert target.read(found.ids["x"]).tolist() == [1, 1] and type(original.ids["x"]) is np.ndarray
+
+
 def test_a_dtype_that_torch_lacks_is_named(torch):
     if np.dtype(np.longdouble).itemsize == 8:
         pytest.skip("longdouble is float64 here")
@@ -288,6 +302,12 @@ class Epochs:
 
     def cardinality(self):
         return self.length
+
+    __len__ = cardinality
+    epoch = property(lambda self: self.next_epoch)
+
+    def set_epoch(self, epoch):
+        self.next_epoch = epoch
 
 
 class EpochIterator:
@@ -405,6 +425,35 @@ def test_each_iter_starts_an_epoch_and_ends_the_one_before(torch, make):
     batches.load_state_dict(at(7, 2))
     assert numbers(batches) + numbers(batches) == [702, 800, 801, 802]
     assert batches.cardinality() == 3
+
+
+def test_epochs_and_length_are_the_sources(torch):
+    source = Epochs(3)
+    batches = to_torch(source)
+    assert (len(batches), batches.epoch, batches.state_dict(), batches.epoch) == (3, 0, at(0, 0), 0)
+    batches.set_epoch(4)
+    assert next(unfinished := iter(batches)) == 400 and batches.epoch == 5
+    batches.set_epoch(2)
+    assert list(unfinished) == [] and numbers(batches) == [200, 201, 202]
+    batches.load_state_dict(at(7, 1))
+    batches.set_epoch(batches.epoch)
+    assert numbers(batches) == [701, 702]
+
+
+def test_close_ends_the_thread_and_the_source(torch):
+    source, closed = Epochs(), []
+    source.close = lambda: closed.append(True)
+    batches = to_torch(source)
+    next(iterator := iter(batches))
+    batches.close()
+    assert list(iterator) == [] and closed and source.iterators[0].closed and not prefetch_threads()
+
+
+def test_an_unknown_length_is_a_type_error(torch):
+    batches = to_torch(number for number in range(2))
+    with pytest.raises(TypeError):
+        len(batches)
+    assert batches and numbers(list(batches)) == [0, 1]
 
 
 def test_a_plain_iterable_has_no_state(torch):

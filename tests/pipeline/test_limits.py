@@ -16,6 +16,7 @@ from pipelines import batched_recipes, build, extend, plain, recipes
 import distinput as di
 from distinput.pipeline.core import cursor, limit
 from distinput.pipeline.core.batches import Batched, Stacked
+from distinput.pipeline.core.blocks import advanced
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of, size_of_all
 from distinput.pipeline.core.meter import Cancelled, Meter
@@ -128,6 +129,18 @@ def test_rows_that_turn_slow_are_delivered_as_they_are_made():
         for batch in D.range(5100).map(load).map(abs).batch(4):
             assert len(made) <= max(batch[-1], 5000) + 8
     assert made == list(range(5100))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_block_may_be_stopped_a_thousand_times(mixed):
+    dataset = D.range(1200).map(abs)
+    dataset = D.sample_from_datasets([dataset.take(600), dataset.map(abs).skip(600)]) if mixed else dataset
+    reader = cursor.Cursor(dataset.plan, Context(Meter()))
+    rest, rounds = reader.take(reader.fill(1200)), 0
+    while rest:
+        head, rest = advanced(rest, Limit(nbytes=1))
+        rounds += 1
+    assert rounds > 1000 and head.origins.resolved.positions[-1] in (599, 1199)
 
 
 def test_advanced_batches_are_still_gathered_at_one_stroke():

@@ -1,8 +1,8 @@
 """Estimates of how many bytes values hold."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +15,7 @@ _OBJECT_BYTES = 32  # a number, or what any object costs beside its data
 _SCALARS = frozenset({int, float, bool, type(None), *np.sctypeDict.values()}) - {np.void, np.str_, np.bytes_}
 _SAMPLES = 8
 _MANY_SAMPLES = 64
-_DEPTH = 5  # Objects may refer to each other in a cycle.
+_DEPTH = 6  # Objects may refer to each other in a cycle.
 
 
 def size_of(value: Any, depth: int = _DEPTH) -> int:
@@ -86,12 +86,13 @@ def _size_of_object(value: Any, depth: int) -> int:
         return nbytes
     if hasattr(value, "getbands"):  # a PIL image
         return value.width * value.height * len(value.getbands())
-    if isinstance(value, dict):
-        parts = list(value.values())
-    elif hasattr(value, "__dict__"):  # A lazy Mapping, too, is measured without loading its items.
-        parts = list(vars(value).values())
+    parts: Collection[Any]
+    if hasattr(value, "__dict__") and not isinstance(value, dict):
+        # This loads no item of a lazy Mapping. An object may lead to much else, so it uses up two levels.
+        parts, depth = vars(value).values(), max(1, depth - 1)
     elif isinstance(value, Mapping):
-        parts = list(value.values())
+        parts = value.values()
     else:
         parts = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
-    return sys.getsizeof(value) + sum([size_of(part, depth - 1) for part in parts])
+    sizes = [size_of(part, depth - 1) for part in islice(parts, _MANY_SAMPLES)]
+    return sys.getsizeof(value) + sum(sizes) * len(parts) // max(1, len(sizes))

@@ -14,6 +14,7 @@ from distinput.errors import DataError, sealed, unsealed
 from distinput.pipeline.core.columns import Index, Selection, as_array, select
 from distinput.pipeline.core.hashing import mix, scramble
 
+_MAX_DEPTH = 32  # The rest of a block may be taken thousands of times over, which would overflow the stack.
 _TORCH_OUT_OF_MEMORY = "can't allocate memory", "out of memory"
 
 
@@ -35,23 +36,31 @@ class Resolved(NamedTuple):
 class Origins:
     """The origin of each element of a block. Few runs need them, so they are worked out on demand."""
 
-    def __init__(self, resolve: Callable[[], Resolved]):
+    def __init__(self, resolve: Callable[[], Resolved], depth: int = 0):
         self._resolve = resolve
+        self._depth = depth  # how many others wait to be worked out before it
 
     @cached_property
     def resolved(self) -> Resolved:
-        return self._resolve()
+        resolved = self._resolve()
+        self._resolve, self._depth = lambda: resolved, 0  # Those that it was made from can go.
+        return resolved
 
     def take(self, selection: Selection) -> "Origins":
-        return Origins(lambda: Resolved(*(column[selection] for column in self.resolved)))
+        return self._then(lambda: Resolved(*(column[selection] for column in self.resolved)))
 
     def derive(self, parts: np.ndarray) -> "Origins":
         """The same records with new keys, for the numbered parts of one element or copies of it."""
-        return Origins(lambda: self.resolved._replace(keys=scramble(self.resolved.keys, parts)))
+        return self._then(lambda: self.resolved._replace(keys=scramble(self.resolved.keys, parts)))
 
     def shifted(self, starts: np.ndarray) -> "Origins":
         """For pieces of batches that begin at these rows. Row `i` of any has its key plus `i`."""
-        return Origins(lambda: self.resolved._replace(keys=self.resolved.keys + starts.astype(np.uint64)))
+        return self._then(lambda: self.resolved._replace(keys=self.resolved.keys + starts.astype(np.uint64)))
+
+    def _then(self, resolve: Callable[[], Resolved]) -> "Origins":
+        if self._depth > _MAX_DEPTH:
+            _ = self.resolved
+        return Origins(resolve, self._depth + 1)
 
     @staticmethod
     def join(origins: Sequence["Origins"]) -> "Origins":
@@ -66,16 +75,20 @@ class Origins:
 class SourceOrigins(Origins):
     """Positions in one place. A slice stays cheap even if the source has 10^12 rows."""
 
-    def __init__(self, place: Place, positions: Index | Callable[[], Index]):
+    def __init__(self, place: Place, positions: Index | Callable[[], Index], depth: int = 0):
         self._place = place
         self._positions = positions
+        self._depth = depth
 
     def take(self, selection: Selection) -> Origins:
-        return SourceOrigins(self._place, lambda: select(self._index(), selection))
+        if self._depth > _MAX_DEPTH:
+            self._index()
+        return SourceOrigins(self._place, lambda: select(self._index(), selection), self._depth + 1)
 
     def _index(self) -> Index:
         if callable(positions := self._positions):
             positions = self._positions = positions()
+            self._depth = 0
         return positions
 
     def _resolve(self) -> Resolved:  # type: ignore[override]

@@ -9,7 +9,6 @@ import random
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from distinput.pipeline.core.generators import torch_generator
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 
-_chosen: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
 _latest = [(0, 0)] * 3  # for each generator, the state that it was last found in, and how often
 
 
@@ -44,9 +42,10 @@ def global_seed(plan: Node) -> int:
         return forked(0, given[-1])
     if not (callers := list(filter(runs_user_code, nodes))):
         return 0
-    if callers[-1] not in _chosen:
-        _chosen[callers[-1]] = _from_generators()
-    return _chosen[callers[-1]]
+    cached = vars(callers[-1])  # as a `cached_property` would keep it, so that it is pickled with the plan
+    if "_global_seed" not in cached:
+        cached["_global_seed"] = _from_generators()
+    return cached["_global_seed"]
 
 
 def runs_user_code(node: Node) -> bool:
