@@ -43,7 +43,7 @@ def map_leaves(fn: Callable[[Any], Any], nest: Nest) -> Nest:
     if (kind := family(type(nest))) is dict:
         return {key: map_leaves(fn, x) if family(type(x)) else fn(x) for key, x in nest.items()}
     if kind is tuple:
-        return _tuple_like(nest, [map_leaves(fn, x) if family(type(x)) else fn(x) for x in nest])
+        return tuple_like(nest, [map_leaves(fn, x) if family(type(x)) else fn(x) for x in nest])
     return fn(nest)
 
 
@@ -55,7 +55,7 @@ def map_across(fn: Callable[[Sequence[Any]], Any], nests: Sequence[Nest]) -> Nes
         return fn(nests)
     if len(families) == 1 and len(set(map(len, nests))) == 1:
         if isinstance(first, tuple):
-            return _tuple_like(first, [map_across(fn, column) for column in zip(*nests, strict=True)])
+            return tuple_like(first, [map_across(fn, column) for column in zip(*nests, strict=True)])
         try:
             columns = {key: list(map(itemgetter(key), nests)) for key in first}
         except KeyError:
@@ -63,7 +63,11 @@ def map_across(fn: Callable[[Sequence[Any]], Any], nests: Sequence[Nest]) -> Nes
         else:
             return {key: map_across(fn, column) for key, column in columns.items()}
     other = next(nest for nest in nests if _outline(nest) != _outline(first))
-    raise ValueError(f"Structures differ: {describe(first)} and {describe(other)}.")
+    message = f"Structures differ: {describe(first)} and {describe(other)}."
+    if isinstance(first, Mapping) and isinstance(other, Mapping):
+        odd = ", ".join(sorted(map(repr, set(first) ^ set(other))))
+        message += f" Only one has {odd}. Choose the keys with a map, or with a source's columns=."
+    raise ValueError(message)
 
 
 def unzip(split: Callable[[Any], Iterable[Any]], nest: Nest) -> Iterable[Nest]:
@@ -95,5 +99,5 @@ def _outline(nest: Nest) -> Any:
     return set(nest) if isinstance(nest, Mapping) else len(nest) if isinstance(nest, tuple) else None
 
 
-def _tuple_like(model: tuple[Any, ...], children: list[Any]) -> tuple[Any, ...]:
+def tuple_like(model: tuple[Any, ...], children: list[Any]) -> tuple[Any, ...]:
     return tuple(children) if type(model) is tuple or not hasattr(model, "_make") else model._make(children)

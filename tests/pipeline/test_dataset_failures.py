@@ -61,7 +61,7 @@ def test_an_error_names_the_line_through_a_shuffle_and_a_batch(tmp_path):
     ("dataset", "message"),
     [
         (D.range(1, 3).map(np.arange).batch(2), r"shapes \(1,\) and \(2,\).*padded_batch"),
-        (D.from_sequence([{"a": 1}, {"b": 1}]).batch(2), "Structures differ"),
+        (D.from_sequence([{"a": 1}, {"b": 1}]).batch(2), "Structures differ.*Only one has 'a', 'b'"),
         (D.from_sequence([1, None]).batch(2), "text or None with numbers"),
         (D.range(5).map(np.arange).padded_batch(5, 3), "larger than the padded shape"),
         (D.range(1, 3).map(lambda n: np.ones(n, "u1")).padded_batch(2, None, -1), "does not fit uint8"),

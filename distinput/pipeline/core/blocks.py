@@ -182,10 +182,7 @@ class Rows(Concrete):
         data = nest.map_across(lambda values: columns.to_column(values, promote), self.items)
         if not nest.leaves(data):
             raise columns.Irregular("The elements have no leaves.")
-        if self.ragged is not None:
-            pairs = [data, self.ragged]
-            data = nest.map_across(lambda pair: columns.as_ragged(pair[0]) if pair[1] else pair[0], pairs)
-        return Table(data, range(len(self)), self.origins)
+        return Table(_with_ragged(data, self.ragged), range(len(self)), self.origins)
 
     @classmethod
     def merge(cls, blocks: Sequence["Rows"]) -> "Rows":
@@ -193,6 +190,17 @@ class Rows(Concrete):
         failed, raw = any(block.failed for block in blocks), any(block.raw for block in blocks)
         ragged = next((block.ragged for block in blocks if block.ragged is not None), None)
         return Rows(items, join_origins(blocks), failed, raw, any(block.shared for block in blocks), ragged)
+
+
+def _with_ragged(data: Nest, ragged: Nest) -> Nest:
+    """`ragged` may lack keys, and what it says of a branch holds for all its leaves."""
+    if ragged is True:
+        return nest.map_leaves(lambda c: columns.as_ragged(c) if len(c.shape) > 1 else c, data)
+    if isinstance(ragged, dict) and isinstance(data, dict):
+        return {key: _with_ragged(child, ragged.get(key)) for key, child in data.items()}
+    if isinstance(ragged, tuple) and isinstance(data, tuple):
+        return nest.tuple_like(data, list(map(_with_ragged, data, ragged)))
+    return data
 
 
 class Table(Concrete):

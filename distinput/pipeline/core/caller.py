@@ -32,8 +32,16 @@ class Caller:
 
     @cached_property
     def depth(self) -> int:
-        """Tells the operation from those before it, however the plan is rewritten for a worker."""
-        return sum(map(runs_user_code, self._node.walk()))
+        """Tells the operation from those before it, however the plan is rewritten for a worker.
+
+        It counts back to where inputs join, since a resumed mix may have gained one. Those before that
+        have another branch or another seed.
+        """
+        node, depth = self._node, int(runs_user_code(self._node))
+        while len(node.inputs) == 1 and not hasattr(node, "weights"):
+            node = node.input
+            depth += runs_user_code(node)
+        return depth
 
     @cached_property
     def habit(self) -> Habit:
@@ -45,8 +53,12 @@ class Caller:
     def draws_like(self, other: "Caller") -> bool:
         """Whether blocks of the two can be joined."""
         ours, theirs = self.context, other.context
-        alike = (ours.epoch, ours.global_seed) == (theirs.epoch, theirs.global_seed)
-        return alike and self._node is other._node
+        alike = (ours.epoch, ours.branch, ours.global_seed) == (
+            theirs.epoch,
+            theirs.branch,
+            theirs.global_seed,
+        )
+        return self._node is other._node and (alike or not runs_user_code(self._node))
 
     def seeds(self, keys: np.ndarray) -> list[list[int]]:
         """What the generators are seeded with for elements that have these keys."""
@@ -80,7 +92,8 @@ class Caller:
 
     @cached_property
     def _keys(self) -> list[int]:
-        return generator_keys(self.context.global_seed, self.depth, self._number, self.context.epoch)
+        context = self.context
+        return generator_keys(context.global_seed, context.branch, self.depth, self._number, context.epoch)
 
 
 class _Seeded:
