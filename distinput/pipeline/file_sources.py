@@ -97,7 +97,10 @@ class FileSources:
         dtypes: dict[str, Any] | None = None,
         fill: dict[str, Any] | None = None,
         delimiter: str | None = None,
-        header: bool | Sequence[str] = True,
+        header: bool | Sequence[str] | None = None,
+        quote: str | None = '"',
+        trust_quotes: bool = False,
+        null_values: Sequence[str] | None = None,
         skip_lines: int = 0,
         encoding: str = "utf-8",
         compression: str | None = "infer",
@@ -115,6 +118,9 @@ class FileSources:
             fill=fill,
             delimiter=delimiter,
             header=header,
+            quote=quote,
+            trust_quotes=trust_quotes,
+            null_values=null_values,
             skip_lines=skip_lines,
             encoding=encoding,
         )
@@ -135,7 +141,7 @@ class FileSources:
         cache_dir: Folder = None,
         cache_bytes: int | None = None,
     ) -> Self:
-        """One JSON object a line, as dicts."""
+        """One JSON value a line, or the items of one array. Objects are dicts."""
         from distinput.formats.jsonl import JsonlFormat
 
         jsonl = JsonlFormat(columns, dtypes=dtypes, fill=fill, encoding=encoding)
@@ -148,6 +154,7 @@ class FileSources:
         columns: Sequence[str] | None = None,
         *,
         fill: dict[str, Any] | None = None,
+        filters: Any = None,
         interleave: int | None = None,
         storage_options: Storage = None,
         cache_dir: Folder = None,
@@ -156,8 +163,9 @@ class FileSources:
         """Rows, as dicts."""
         from distinput.formats.parquet import ParquetFormat
 
+        parquet = ParquetFormat(columns, fill=fill, filters=filters)
         return cls._read(
-            ParquetFormat(columns, fill=fill),
+            parquet,
             files,
             None,
             interleave,

@@ -28,8 +28,9 @@ def match(pattern: str) -> list[Match]:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        paths = [name for name in glob.glob(path, recursive=True) if not os.path.isdir(name)]
         root = fixed_folder(path)
+        found = glob.glob(path[len(root) :], root_dir=root or None, recursive=True)
+        paths = {name for name in found if not os.path.isdir(root + name)}
     else:
         if stat.S_ISREG(status.st_mode):
             return [_match(path, 0)]
@@ -37,9 +38,8 @@ def match(pattern: str) -> list[Match]:
             raise ValueError(f"{pattern!r} is not a regular file, so it cannot be read once for each epoch.")
         root = os.path.join(path, "")
         walk = os.walk(root, onerror=_raise, followlinks=True)
-        paths = [os.path.join(folder, name) for folder, _, names in walk for name in names]
-    below = data_among({name[len(root) :].lstrip("/") for name in paths}, path[len(root) :])
-    return [_match(root + name, name.count("/")) for name in below]
+        paths = {os.path.join(folder, name)[len(root) :] for folder, _, names in walk for name in names}
+    return [_match(root + name, name.count("/")) for name in data_among(paths, path[len(root) :])]
 
 
 def check(file: "File", status: os.stat_result) -> None:

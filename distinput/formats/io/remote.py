@@ -13,7 +13,7 @@ from fsspec.utils import glob_translate
 
 from distinput.formats.io import names
 from distinput.formats.io.read_ahead import MAX_REQUEST_BYTES
-from distinput.formats.io.retries import as_os_error, retried
+from distinput.formats.io.retries import as_os_error, is_lasting, retried
 from distinput.formats.io.stores import Entry, Store
 
 if TYPE_CHECKING:
@@ -94,8 +94,9 @@ async def _match(store: Store, url: str) -> list[names.Match]:
     is_glob = names.has_wildcard(link.partition("://")[2])
     try:
         entry = await _if_present(partial(store.stat, key))
-    except Exception:
-        if not is_glob:  # A store may refuse a wildcard as a name, and yet list its folder.
+    except Exception as error:
+        # A store may refuse a wildcard as a name, and yet list its folder.
+        if not (is_glob and is_lasting(error)):
             raise
         entry = None
     if entry and not entry.is_folder:
@@ -166,12 +167,17 @@ def _place(url: str) -> tuple[str, str]:
 
 
 def _store_type(url: str) -> type[Store]:
+    """Imported late, since their libraries are optional."""
     protocol = url.partition("://")[0]
-    if protocol not in ("http", "https", "s3", "s3a"):
-        return Store
-    from distinput.formats.io.http_stores import HttpStore, S3Store
+    if protocol in ("s3", "s3a") and "::" not in url:
+        from distinput.formats.io.s3_store import S3Store
 
-    return HttpStore if protocol.startswith("http") else S3Store
+        return S3Store
+    if protocol in ("http", "https"):
+        from distinput.formats.io.http_store import HttpStore
+
+        return HttpStore
+    return Store
 
 
 async def _map(request: Callable[[T], Awaitable[U]], items: Sequence[T], at_once: int) -> list[U]:

@@ -82,13 +82,16 @@ def as_os_error(error: Exception, context: str = "") -> OSError:
 
 def _reply_in(error: BaseException) -> tuple[int, Mapping[str, str]]:
     """The HTTP status and headers behind an error of aiohttp, botocore, gcsfs, Azure or httpx; or 0."""
+    if isinstance(error, Refusal):
+        return error.status, error.headers
     for cause in _causes(error):
         response: Any = getattr(cause, "response", None)
         if isinstance(response, dict):
             metadata = response.get("ResponseMetadata", {})
             return metadata.get("HTTPStatusCode", 0), metadata.get("HTTPHeaders", {})
         for holder, name in (cause, "status"), (response, "status_code"), (cause, "code"):
-            if isinstance(status := getattr(holder, name, None), int):
+            # aiohttp gives 400 of its own accord for a reply that was cut short.
+            if isinstance(status := getattr(holder, name, None), int) and status != 400:
                 return status, getattr(holder, "headers", None) or {}
     return 0, {}
 

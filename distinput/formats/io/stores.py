@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import cache, partial
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
@@ -38,6 +39,11 @@ _VERSION_FIELDS = (
     "created",
 )
 _EXTRACTED_MEMBERS = 32
+
+# A forked child that freed its parent's file systems would close connections that the parent is using.
+_filesystems: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_inherited: list[Any] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_filesystems.values()))
 
 
 class Entry(NamedTuple):
@@ -97,10 +103,10 @@ class Store:
 
     def _connect(self) -> None:
         if os.getpid() not in self._connections:
-            self._connections[os.getpid()] = fsspec.url_to_fs(self.url, **self._options())
+            self._connections[os.getpid()] = self._new_filesystem(self.options)
 
-    def _options(self) -> dict[str, Any]:
-        return self.options
+    def _new_filesystem(self, options: dict[str, Any]) -> tuple[Any, str]:
+        return open_filesystem(self.url, options)
 
     async def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         filesystem = await self.filesystem()
@@ -126,6 +132,12 @@ class Store:
                 extracted.popitem(last=False)[1].close()
         extracted.move_to_end(file.key)
         return os.pread(extracted[file.key].fileno(), stop - start, start)
+
+
+def open_filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    filesystem, key = fsspec.url_to_fs(url, **options)
+    _filesystems[id(filesystem)] = filesystem
+    return filesystem, key
 
 
 def check_version(file: "File", now: Entry) -> None:

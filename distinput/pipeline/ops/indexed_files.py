@@ -19,7 +19,9 @@ from distinput.formats.tokens import TokenFile
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table
+from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.columns import Index, as_array, inverse
+from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Size, describe_spec
 from distinput.pipeline.core.origins import Failure, Loss, Origins, Place
@@ -146,10 +148,13 @@ class WholeFiles(IndexedFiles):
     def place(self, context: Context) -> Place:
         return place_of(context, 0, None, self._path_of)
 
-    def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
+    def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
         rows = as_array(index)
+        fitting = int(self._sizes[rows].cumsum().searchsorted(limit.nbytes, "right"))
+        rows = rows[: max(fitting, limit.least, self._at_once)]
+        origins = origins.take(slice(len(rows)))
         files = [self.files[row] for row in rows.tolist()]
-        with meter.stage(self.name):
+        with caller.context.meter.stage(self.name):
             contents = read_all([(file, 0, file.size) for file in files])
         data = {"path": columns.objects([file.path for file in files]), "bytes": columns.objects(contents)}
         if self.labels is not None:
@@ -166,6 +171,10 @@ class WholeFiles(IndexedFiles):
 
     def _path_of(self, row: int) -> str:
         return self.files[row].path
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.array([file.size for file in self.files])
 
     @cached_property
     def spec(self) -> Nest:

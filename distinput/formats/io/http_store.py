@@ -1,4 +1,4 @@
-"""Stores that are read with plain HTTP requests, whose replies tell the version that they hold."""
+"""Reading over HTTP, where a reply tells which version it holds and why it refuses."""
 
 import asyncio
 import html
@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin, urlsplit
 
 import aiohttp
-import fsspec
 from yarl import URL
 
 from distinput.formats.io.names import name_of, redact
-from distinput.formats.io.retries import Refusal, is_lasting
+from distinput.formats.io.retries import Refusal
 from distinput.formats.io.stores import REQUEST_SECONDS, Entry, Store, check_version, version_in
 from distinput.formats.io.streams import changed
 
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 STALL_SECONDS = 10.0  # without a byte
 MAX_BYTES_WITHOUT_RANGES = 16 << 20
-_LOOK_UPS = 64  # at once, through s3fs
 _LINK = re.compile(r"""<a\s[^>]*?href=["']?([^"'\s>]+)""", re.IGNORECASE)
 
 
@@ -59,69 +57,29 @@ class HttpStore(Store):
         return [Entry(link, link.endswith("/")) for link in links if child.fullmatch(link)]
 
     async def read(self, file: "File", start: int, stop: int) -> bytes:
-        return await _read(await self._get(file.key, f"bytes={start}-{stop - 1}"), file, start, stop)
+        return await read_range(await self._get(file.key, f"bytes={start}-{stop - 1}"), file, start, stop)
 
     async def _get(self, url: str, byte_range: str | None) -> AbstractAsyncContextManager[Any]:
         filesystem = await self.filesystem()
         # A signature covers the URL as it is spelt.
         target = URL(url, encoded=True) if redact(url) != url else filesystem.encode_url(url)
-        return await _get(filesystem, target, byte_range)
+        return await get(filesystem, target, byte_range)
 
 
-class S3Store(Store):
-    """s3fs finds credentials, lists and signs. Its own reads take over twice the processor time."""
-
-    _http: Any = None  # for its session
-    _is_direct: bool | None = None
-
-    async def read(self, file: "File", start: int, stop: int) -> bytes:
-        filesystem = await self.filesystem()
-        if self._is_direct is None:
-            self._is_direct = await _signature_is_enough(filesystem)
-        if self._is_direct:
-            url = URL(await filesystem._url(file.key), encoded=True)
-            try:
-                return await _read(
-                    await _get(self._http, url, f"bytes={start}-{stop - 1}"), file, start, stop
-                )
-            except (Refusal, aiohttp.ClientSSLError) as error:
-                # botocore learns a bucket's region and has its own certificates, and words a refusal best.
-                if isinstance(error, Refusal) and error.status >= 400 and not is_lasting(error):
-                    raise
-        return await super().read(file, start, stop)
-
-    def _connect(self) -> None:
-        self._http = fsspec.filesystem("http")
-        super()._connect()
-
-    def _options(self) -> dict[str, Any]:
-        # URLs are otherwise signed in a way that newer buckets refuse.
-        config = {"signature_version": "s3v4", "max_pool_connections": _LOOK_UPS}
-        config |= self.options.get("config_kwargs") or {}
-        return {"use_listings_cache": False, **self.options, "config_kwargs": config}
-
-
-async def _signature_is_enough(filesystem: Any) -> bool:
-    """Whether requests need no headers of their own, no proxy and no certificate."""
-    from botocore.utils import get_environ_proxies
-
-    client = (await filesystem.set_session()).meta
-    has_headers = filesystem.req_kw or filesystem.s3_additional_kwargs
-    has_proxy = client.config.proxies or get_environ_proxies(client.endpoint_url).keys() & {"http", "https"}
-    return not (has_headers or has_proxy or client.config.client_cert)
-
-
-async def _get(filesystem: Any, url: URL, byte_range: str | None) -> AbstractAsyncContextManager[Any]:
+async def get(
+    filesystem: Any, url: URL, byte_range: str | None, **signed: str
+) -> AbstractAsyncContextManager[Any]:
+    """A request in the session of fsspec's HTTP file system, and with its options."""
     session = await filesystem.set_session()
     timeout = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
     options = {"timeout": timeout, "read_bufsize": 4 << 20, **filesystem.kwargs}
     if byte_range:
-        headers = {**options.get("headers", {}), "Range": byte_range, "Accept-Encoding": "identity"}
+        headers = {**options.get("headers", {}), **signed, "Range": byte_range, "Accept-Encoding": "identity"}
         options |= {"headers": headers, "auto_decompress": False}
     return session.get(url, **options)
 
 
-async def _read(request: AbstractAsyncContextManager[Any], file: "File", start: int, stop: int) -> bytes:
+async def read_range(request: AbstractAsyncContextManager[Any], file: "File", start: int, stop: int) -> bytes:
     async with request as reply, asyncio.timeout(REQUEST_SECONDS):
         if reply.status == 416:
             raise changed(f"it no longer reaches byte {start}")
