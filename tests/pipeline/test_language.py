@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from pipelines import plain
 
 import distinput as di
+from distinput.pipeline import progress
+from distinput.pipeline.core import checkpoint
 
 D = di.Dataset
 block_seeds = st.integers(0, 10**6)
@@ -216,3 +218,43 @@ def test_names_change_no_draw_and_values_pass_untouched():
 def test_names_and_weights_must_agree(datasets, weights, message):
     with pytest.raises((TypeError, ValueError), match=message):
         D.sample_from_datasets(datasets, weights)
+
+
+def figures(dataset, iterator):
+    return progress.sources(dataset.plan, checkpoint.parse(iterator.state_dict())[0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_examples_and_passes_are_those_that_were_consumed(seed):
+    sources = {
+        "known": D.range(40).shuffle().repeat().map(abs),
+        "unknown": D.from_generator(lambda: range(100, 130)).repeat(),
+        "idle": D.range(200, 300),
+    }
+    dataset = D.sample_from_datasets(sources, [3, 1, 0], seed).map(abs).batch(7).prefetch(2).take(99)
+    with odd_blocks(seed):
+        iterator = iter(dataset)
+        counts = Counter(row // 100 for batch in islice(iterator, 60) for row in batch)
+    found = figures(dataset, iterator)
+    assert found["known"] == {"examples": counts[0], "passes": counts[0] / 40}
+    assert found["unknown"]["examples"] == counts[1] and found["unknown"]["passes"] <= counts[1] // 30
+    assert found["idle"] == {"examples": 0, "passes": 0}
+
+
+@pytest.mark.parametrize("size", [None, abs])
+def test_sources_that_have_ended_have_had_one_pass(size):
+    sources = {"a": D.from_generator(lambda: range(100)), "b": D.range(7).filter(bool)}
+    dataset = D.sample_from_datasets(sources, size=size).shuffle(10).batch(4)
+    list(islice(iterator := iter(dataset), 27))
+    assert figures(dataset, iterator) == {
+        "a": {"examples": 100, "passes": 1},
+        "b": {"examples": 6, "passes": 1},
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if "mix" not in name])
+def test_sources_are_counted_through_any_grouping(name):
+    dataset = OPERATIONS[name](D.sample_from_datasets({"a": chats([3, 4]).repeat()}).skip(1), 8, 4)
+    with odd_blocks(1):
+        list(islice(iterator := iter(dataset), 500))
+    assert 300 < figures(dataset, iterator)["a"]["examples"] < 4000

@@ -4,7 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -35,9 +35,6 @@ class _Source:
     @cached_property
     def cursor(self) -> Any:
         return self.open(self.mark)
-
-    def state(self) -> State:
-        return [self.cursor.mark(), self.examples, self.total]
 
 
 class _ByCount:
@@ -128,6 +125,7 @@ class Sample(Union):
     names: tuple[str, ...] | None
     seed: Seed
     most_draws: int = 16_384  # for one block
+    ends: dict[str, int] = field(default_factory=dict)  # the examples of each source that was seen to end
 
     order: ClassVar[type[_ByCount | _BySize]] = _ByCount
 
@@ -137,7 +135,7 @@ class Sample(Union):
 
     def run(self, context: Context, state: State) -> Blocks:
         key, labels = self.key(context), list(self.weights_by_label)
-        position, saved = self._restored(state)
+        position, saved = self.restored(state)
         sources = {
             label: _Source(label, self._opener(context, number), *saved.get(label, ()))
             for number, label in enumerate(labels)
@@ -157,9 +155,12 @@ class Sample(Union):
                 before, blocks = {"key": key, "draws": position, "sources": saved.copy()}, []
                 by_source, counts = grouped(choices, len(drawn))
                 for number in counts.nonzero()[0].tolist():
-                    blocks.append(order.take(number, count := int(counts[number])))
-                    drawn[number].examples += count
-                    saved[drawn[number].label] = drawn[number].state()
+                    source, count = drawn[number], int(counts[number])
+                    blocks.append(order.take(number, count))
+                    source.examples += count
+                    saved[source.label] = [source.cursor.mark(), source.examples, source.total]
+                    if not source.cursor.fill(1):
+                        self.ends[source.label] = source.examples
                 yield before, join(blocks).take(inverse(by_source))
                 position += len(choices)
 
@@ -185,7 +186,8 @@ class Sample(Union):
             self, inputs=chosen, weights=tuple(weights.values()), names=self.names and tuple(weights)
         )
 
-    def _restored(self, state: State) -> tuple[int, dict[str, Any]]:
+    def restored(self, state: State) -> tuple[int, dict[str, Any]]:
+        """The draws so far, and for each source that had any: its mark, examples and total size."""
         if isinstance(state, dict):
             return state["draws"], dict(state["sources"])
         position, marks = state or (0, [])  # Formats 1 and 2 have a mark for each source with a weight.
