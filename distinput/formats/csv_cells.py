@@ -17,6 +17,7 @@ _STRAY_SHARE = 0.8  # of numbers, in a short column with one word
 _LIKE_SHARE = 0.01  # of cells that must be like a column's name, for that to pass for a cell
 _MAX_MARKS = 3
 _MARK = r"[?.*_\-\x{2013}\x{2014}]+"
+_SHEET_ERROR = "#[A-Z/0]+[!?]"
 _BOOLEAN = "(?i:true|false)"
 _YEAR = r"(19|20)\d\d"
 _WHOLE = r"(0|[1-9]\d*)"
@@ -68,7 +69,8 @@ class Sample:
         words, word_count = self._values.filter(~is_number), self._counts[~is_number].sum()
         share = 1 - word_count / self._counts.sum()
         are_marks = 0 < len(words) <= _MAX_MARKS and _all_match(words, _MARK)
-        is_stray = word_count == 1 and _STRAY_SHARE <= share < _NUMERIC_SHARE
+        is_alone = word_count == 1 and share >= _STRAY_SHARE
+        is_stray = share < _NUMERIC_SHARE and (is_alone or _all_match(words, _SHEET_ERROR))
         # A few words among many numbers, such as #DIV/0!, are bad rows; they do not make the column text.
         if share < _NUMERIC_SHARE and not (are_marks or is_stray):
             return pa.string()

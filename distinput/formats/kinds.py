@@ -22,6 +22,10 @@ _MARKS = {
 }
 
 
+def is_lfs_pointer(head: bytes) -> bool:
+    return bool(_MARKS[LFS_POINTER].match(head))
+
+
 def check_kind(head: bytes, expected: str | None = None) -> None:
     """Raise if a file that begins with `head` is of a known kind other than `expected`."""
     kind = next((kind for kind, mark in _MARKS.items() if mark.match(head)), expected)
@@ -32,7 +36,7 @@ def check_kind(head: bytes, expected: str | None = None) -> None:
 def check_file(file: File, expected: str | None = None) -> None:
     head = _head(file)
     # A pointer has the name of the file that it stands for, suffix and all.
-    if not head and file.compression and _MARKS[LFS_POINTER].match(stored := file.read(0, _HEAD_BYTES)):
+    if not head and file.compression and is_lfs_pointer(stored := file.read(0, _HEAD_BYTES)):
         head = stored
     check_kind(head, expected)
 

@@ -14,14 +14,14 @@ from distinput.formats.arrow import Unfilled, fill_example, is_list, is_sequence
 from distinput.formats.base import BadRecord, Records, RowGroup, is_damage, suppress_damage
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
-from distinput.formats.parquet_footer import Footer, footer_ranges, open_reader, read_footer
+from distinput.formats.parquet_footer import read_footer
 from distinput.formats.parquet_layout import Integers, Layout, survey
+from distinput.formats.parquet_rows import expect_rows, read_rows
 from distinput.formats.parquet_schema import absent, column_type, conform, select, unify
 from distinput.formats.partitions import partition_type, partition_values
 from distinput.formats.tables import TableFormat, for_each_file, spread
 from distinput.nest import Nest, unzip
 
-_BATCH_RATIO = 16  # a batch has up to `block_bytes` times this many bytes, and that over this many rows
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -100,16 +100,13 @@ class ParquetFormat(TableFormat):
         return 1 if groups is None else len(groups)  # the reader of a damaged file reports it
 
     def expect(self, file: File, start: int, stop: int | None) -> object:
-        if file.is_local or not (layout := self._layouts.get(file.path)):
-            return None
-        ranges = _overlapping(layout.ranges, start, stop)[:, 2:].tolist()
-        # Apart from the columns, as the footer is read before them but lies after them.
-        return file.expect(footer_ranges(file, layout.footer)), file.expect(map(tuple, ranges))
+        layout = self._layouts.get(file.path)
+        return layout and expect_rows(file, layout, start, stop)
 
     def align(self, file: File, byte: int) -> int:
         if byte <= 0 or file.path not in self._layouts:
             return int(byte >= file.size > 0)  # one range is left, whose reader reports any damage
-        groups = self._footer(file).groups
+        groups = read_footer(file, self._layouts[file.path].footer).groups
         sizes = np.array([group.total_byte_size + 1 for group in groups], float)
         middles = (sizes.cumsum() - sizes / 2) / sizes.sum() * file.size
         return sum(group.num_rows for group in groups[: np.searchsorted(middles, byte)])
@@ -143,46 +140,9 @@ class ParquetFormat(TableFormat):
     def _partitions(self, file: File) -> dict[str, str | None]:
         return partition_values(file, whole_path=self.columns is not None)
 
-    def _footer(self, file: File) -> Footer:
-        return read_footer(file, self._layouts[file.path].footer)
-
     def _batches(self, file: File, start: int, stop: int | None) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """The rows of `[start, stop)`, with the number of each batch's first."""
-        layout = self._layouts.get(file.path)
-        if not layout or start == stop or not (groups := _overlapping(layout.groups, start, stop).tolist()):
-            return
-        fetching = self.expect(file, *groups[0][:2])
-        metadata = self._footer(file).metadata
-        with file.open() as source:
-            for at, (row, end, nbytes, number) in enumerate(groups):
-                _current, fetching = (
-                    fetching,
-                    [self.expect(file, *later[:2]) for later in groups[at + 1 : at + 2]],
-                )
-                rows = min(
-                    self.block_bytes * _BATCH_RATIO * (end - row) // max(1, nbytes),
-                    self.block_bytes // _BATCH_RATIO,
-                )
-                try:
-                    batches = open_reader(source, metadata).iter_batches(
-                        max(1, rows), [number], layout.leaves, False
-                    )
-                    for batch in batches:
-                        first, last = (
-                            max(row, start),
-                            min(row + len(batch), end if stop is None else min(stop, end)),
-                        )
-                        row += len(batch)
-                        # Running the reader out frees its pages, before this waits for its next turn.
-                        row += sum(map(len, batches)) if row >= end else 0
-                        if first < last and row <= end:
-                            yield first, batch.slice(first - row + len(batch), last - first)
-                    if row != end:
-                        raise ValueError("it has another number of rows than the footer says")
-                except (pa.ArrowException, OSError, ValueError) as error:
-                    raise BadRecord(
-                        max(min(row, end - 1), start), f"Row group {number} cannot be read: {error}"
-                    ) from error
+        if layout := self._layouts.get(file.path):
+            yield from read_rows(file, layout, start, stop, self.block_bytes)
 
     def _survey(self, key_types: dict[str, pa.DataType], file: File) -> _Shard | None:
         with self._blaming(file):
@@ -289,9 +249,3 @@ class ParquetFormat(TableFormat):
 
 def _typed(partition: dict[str, str | None], types: dict[str, pa.DataType]) -> dict[str, pa.Scalar]:
     return {key: pa.scalar(text, pa.string()).cast(types[key]) for key, text in partition.items()}
-
-
-def _overlapping(table: np.ndarray, start: int, stop: int | None) -> np.ndarray:
-    """The entries of a `Layout`'s table whose row groups have rows in `[start, stop)`."""
-    first = np.searchsorted(table[:, 1], start, "right")
-    return table[first : None if stop is None else np.searchsorted(table[:, 0], stop)]

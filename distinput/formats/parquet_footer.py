@@ -17,7 +17,7 @@ from distinput.formats.kinds import PARQUET, naming_other_kinds
 MAX_FOOTER_BYTES = 256 << 20
 CACHE_BYTES = 32 << 20  # as stored; a parsed footer is a few times larger
 _TAIL_BYTES = 16 << 10  # holds most footers, which then take one request
-_PAGE_BUFFER_BYTES = 32 << 10  # for each column; a larger page is read straight from the file
+_PAGE_BUFFER_BYTES = 64 << 10  # for each column; a larger page is read straight from the file
 _END_BYTES = 8  # the footer's length, and the format's mark
 
 

@@ -80,6 +80,7 @@ def test_files_as_people_save_them(content, options):
         ("a,b,c\n1,2,3\n?,-,4\n", r"\['a', 'b'\] have .* null_values=\['-', '\?'\]"),
         ("a,b\n" + "1,x\n" * 999 + "?,x\n", "null_values"),
         ("a,b\n" + "1.5,x\n" * 9 + "unknown,x\n", "null_values"),
+        ("a,b\n1,x\n#DIV/0!,x\n", "null_values"),
         ("a;b\n1,5;2,5\n", "dtypes={'a': str, 'b': str}"),
         (f"a,b,c\n{2**53 + 1},{-(2**60)},1\n,,\n,,1\n", "fill={'a': 0, 'b': 0}"),
         ("a,a\n1,2\n", "More than one column is named 'a'"),

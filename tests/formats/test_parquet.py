@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from reading import check_cuts, prepared, quarters, quick, records, saved, values, values_in
 
 from distinput.errors import DataError
-from distinput.formats.base import BadRecord
+from distinput.formats.base import BadRecord, is_damage
 from distinput.formats.parquet import ParquetFormat
 from distinput.nest import leaves
 from distinput.spec import ArraySpec
@@ -283,10 +283,20 @@ def test_bad_filters_are_refused_at_once(tmp_path, filters):
         prepared(ParquetFormat(filters=filters), folder_of(tmp_path, {"x": [1]}))
 
 
+@pytest.mark.parametrize("block_bytes", [1 << 20, 16])
+def test_a_replaced_file_is_never_taken_for_damage(tmp_path, block_bytes):
+    form, (file,) = prepared(ParquetFormat(), folder_of(tmp_path, {"x": [1, 2]}))
+    folder_of(tmp_path, {"x": range(99)})
+    form.block_bytes = block_bytes
+    with pytest.raises(BadRecord, match="has changed") as caught:
+        list(records(form, file))
+    assert not is_damage(caught.value)
+
+
 def test_batches_follow_the_block_size(tmp_path):
     form, (file,) = prepared(ParquetFormat(), folder_of(tmp_path, {"x": range(5000)}))
     form.block_bytes = 1 << 14
-    assert [len(block.positions) for block in form.read(file, 100, 3000)] == [924, 1024, 952]
+    assert [len(block.positions) for block in form.read(file, 100, 3000)] == [900, 1000, 1000]
 
 
 @quick
