@@ -24,8 +24,8 @@ from distinput.pipeline.options import (
 )
 from distinput.progress_bar import progress
 from distinput.ragged import Ragged
+from distinput.sharding.auto_shard import auto_shard
 from distinput.sharding.context import InputContext
-from distinput.sharding.planner import auto_shard
 from distinput.spec import ArraySpec
 from distinput.tf_compat.devices import DeviceSpec, InputWorkers, ReplicaDeviceMap, WorkerDeviceMap
 from distinput.values import PerReplica, ReplicaStep

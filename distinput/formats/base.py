@@ -80,6 +80,7 @@ class Format(ABC):
 
     name: str  # of the `Dataset` method, such as "from_csv"
     aligns_exactly = False  # whether `align` always finds a true boundary, and not just a likely one
+    parses = True  # whether reading is work enough to be worth dividing between cuts that are guessed
     block_bytes = 1 << 20  # about how much `read` holds at once; less in a copy that reads beside many others
 
     def prepare(self, files: tuple[File, ...]) -> None:  # noqa: B027

@@ -25,6 +25,7 @@ _REMEMBERED_KEYS = 4096
 
 class TarFormat(Format):
     name = "from_tar"
+    parses = False
 
     def spec(self) -> None:
         return None

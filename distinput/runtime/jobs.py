@@ -10,9 +10,10 @@ from typing import Any
 
 from distinput import nest
 from distinput.errors import check_int
-from distinput.pipeline.core import checkpoint, node
+from distinput.pipeline.core import checkpoint, node, seeds
 from distinput.pipeline.core.node import Node, Seed, drawn_seeds
 from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.ops.functions import is_collated
 from distinput.pipeline.options import AutoShardPolicy
 from distinput.runtime.actors.supervisor import Supervisor
 from distinput.runtime.client.handle import Handle
@@ -42,16 +43,17 @@ class Delivery:
             )
         check_int("readers", self.readers, 1)
 
-    def job(self, method: Method, seeds: list[int]) -> Job:
+    def job(self, method: Method, drawn: list[int], global_seed: int) -> Job:
         layout, pads = Layout(method, self.groups), self.remainder == "pad"
         return Job(
             secrets.token_hex(6),
             layout,
             self.readers,
             self.buffer_bytes,
-            tuple(seeds),
+            tuple(drawn),
             pads,
             self.reads_ahead,
+            global_seed=global_seed,
         )
 
 
@@ -69,7 +71,9 @@ def split_batches(supervisor: Supervisor, plan: Node, delivery: Delivery) -> Han
         raise ValueError(
             f"remainder={delivery.remainder!r} needs a batch size. End the pipeline with batch()."
         )
-    job = delivery.job(sharding.method, drawn_seeds(plan))
+    if delivery.remainder == "pad" and is_collated(plan):
+        raise ValueError('remainder="pad" cannot add rows to what a collate_fn returns. Pad inside that.')
+    job = delivery.job(sharding.method, drawn_seeds(plan), seeds.global_seed(plan))
     supervisor.install(job, Recipe(plan, delivery.count))
     known = (sharding.method.one_sequence and delivery.remainder != "drop") or plan.size == math.inf
     return Handle(
@@ -89,7 +93,8 @@ def deal_elements(
     supervisor: Supervisor, source: Node | Callable[..., Dataset], delivery: Delivery
 ) -> Handle:
     """A job in which each worker has a pipeline of its own, and deals whole elements to its replicas."""
-    job = delivery.job(Method.FUNCTION, [Seed.of(None).value])
+    global_seed = seeds.global_seed(source) if isinstance(source, Node) else secrets.randbits(96)
+    job = delivery.job(Method.FUNCTION, [Seed.of(None).value], global_seed)
     built = [each for each in supervisor.install(job, Recipe(source, delivery.count)) if each]
     batch_axes = built[0].batch_axes
     if delivery.remainder == "pad" and (

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -10,15 +11,24 @@ import numpy as np
 
 from distinput.nest import Nest
 from distinput.pipeline.core import checkpoint
-from distinput.pipeline.core.blocks import NO_AXIS, Block, Concrete
+from distinput.pipeline.core.batches import cuttable
+from distinput.pipeline.core.blocks import NO_AXIS, Block, Concrete, Rows
+from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.calls import call_each
 from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.core.cursor import Cursor, Pace
+from distinput.pipeline.core.exchange import ALONE, Exchange
+from distinput.pipeline.core.limit import NO_LIMIT, Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Node, stage_name
 from distinput.pipeline.core.origins import Failure
+from distinput.pipeline.core.seeds import forked
+from distinput.pipeline.core.tasks import agreed_threads, split
+from distinput.pipeline.ops.functions import is_collated
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Pieces, Route
+
+Failed = list[tuple[int, Failure]]  # each with its step
 
 
 class Values(NamedTuple):
@@ -47,88 +57,128 @@ class Dealer:
     count: Callable[[Nest], Any] | None = None
     max_rows: float = math.inf  # what a value is padded to
 
-    def run(self, position: Position) -> Iterator[Dealing]:
+    def run(self, position: Position, exchange: Exchange = ALONE) -> Iterator[Dealing]:
         """From `position` to the end of its epoch, or to a failure."""
         route = self.route
-        element = route.element_at(position.step)
+        element, context = route.element_at(position.step), position.context(self.meter)
+        context = context._replace(exchange=exchange)
+        if not route.method.one_sequence:  # Shards that have data of their own must not draw alike.
+            context = context._replace(global_seed=forked(context.global_seed, route.shard))
         mark = position.mark(0 if route.method.one_sequence else route.shard, element)
-        cursor = Cursor(self.plan, Context(self.meter, position.epoch), mark)
-        snapshot, unit = None, route.period_elements
+        cursor, snapshot, unit = Cursor(self.plan, context, mark), None, route.period_elements
         while cursor.fill(1):
-            threads = self.plan.at_once(self.meter)
-            least = unit * threads * (route.turns if threads > 1 and route.method.one_sequence else 1)
+            # Workers read on only when they have dealt the same elements, or one could wait for ever for
+            # another that has no room left. So `least` is the same on all.
+            threads = agreed_threads(self.plan, context)
+            least = unit * threads * (exchange.size if threads > 1 else 1)
             count = cursor.groups(least, self.pace.count(least))
             # Taken before any elements that were other shards': a checkpoint may fall among them.
-            snapshot, start = snapshot or checkpoint.snapshot(cursor.mark(), element), perf_counter()
-            numbers, block = np.arange(element, element + count), cursor.take(count)
+            snapshot = snapshot or checkpoint.snapshot(cursor.mark(), element)
+            numbers, block, first = np.arange(element, element + count), cursor.take(count), element
             if (owned := route.owned(element)) is not None:
                 numbers, block = numbers[owned], block.take(owned)
             element += -(-count // unit) * unit
             if not len(numbers):
                 continue
-            values, failed = self._deal(block, numbers, position.step)
-            if failed:
-                step, failure = min(failed, key=lambda pair: pair[0])
-                step = max(step, position.step)
-                yield Dealing(
-                    snapshot, [_before(each, step) for each in values if each.steps[0] < step], step, failure
-                )
-                return
-            self.pace.update(count, perf_counter() - start, sum(each.block.nbytes() for each in values))
-            yield Dealing(snapshot, values, route.step_of(element))
+            start = perf_counter()
+            for last, values, failed in self._chunks(block, numbers, position.step, threads, context):
+                if failed:
+                    step, failure = min(failed, key=lambda pair: pair[0])
+                    step = max(step, position.step)
+                    earlier = [_before(each, step) for each in values if each.steps[0] < step]
+                    yield Dealing(snapshot, earlier, step, failure)
+                    return
+                reached = element if last == numbers[-1] else last + 1
+                nbytes = sum(each.block.nbytes() for each in values)
+                self.pace.update(reached - first, perf_counter() - start, nbytes)
+                yield Dealing(snapshot, values, route.step_of(reached))
+                first, start = reached, perf_counter()
             snapshot = None
 
+    def _chunks(
+        self, block: Block, numbers: np.ndarray, first: int, threads: int, context: Context
+    ) -> Iterator[tuple[int, list[Values], Failed]]:
+        """The values of whole periods, each time with the last element's number.
+
+        That is one chunk, unless the elements turn out slower or larger than the pace took them to be.
+        """
+        limit, unit = self.pace.limit._replace(least=threads), self.route.period_elements
+        sizes = None if isinstance(block, Concrete) else block.sizes()
+        if not self.route.cuts or (sizes is not None and sizes.min() != NO_AXIS):
+            yield from self._deal(block, numbers, sizes, first, limit, context)
+            return
+        for done, ready in split(cuttable(block), limit, np.arange(unit, len(block), unit)):
+            rows = ready.force().rows()
+            yield from self._deal(
+                rows, numbers[done : done + len(rows)], rows.sizes(), first, NO_LIMIT, context
+            )
+
     def _deal(
-        self, block: Block, numbers: np.ndarray, first: int
-    ) -> tuple[list[Values], list[tuple[int, Failure]]]:
-        failed: list[tuple[int, Failure]] = []
-        if self.route.cuts:
-            block, sizes = self._sized(block)
-            if sizes.min() == NO_AXIS:
-                bad = int(sizes.argmin())
-                failed.append((self.route.step_of(int(numbers[bad])), _failure_at(block.force(), bad)))
-                sizes = np.maximum(sizes, 0)
+        self,
+        block: Block,
+        numbers: np.ndarray,
+        sizes: np.ndarray | None,
+        first: int,
+        limit: Limit,
+        context: Context,
+    ) -> Iterator[tuple[int, list[Values], Failed]]:
+        route, failed = self.route, Failed()
+        if route.cuts and sizes is not None and sizes.min() == NO_AXIS:
+            bad = int(sizes.argmin())
+            failed.append((route.step_of(int(numbers[bad])), block.force().elements()[bad]))
+        extents = (
+            np.maximum(sizes, 0) if route.cuts and sizes is not None else np.ones(len(numbers), np.int64)
+        )
+        pieces, seats = _in_order(route.deal(numbers, extents, self._full_batch()), first)
+        if not len(seats):
+            yield int(numbers[-1]), [], failed
+            return
+        if route.cuts:
+            work, rows = block.cut(pieces.elements, pieces.starts, pieces.stops), pieces.stops - pieces.starts
         else:
-            sizes = np.ones(len(numbers), np.int64)
-        values = []
-        dealt = self.route.deal(numbers, sizes, self._full_batch())
-        for replica, pieces in zip(self.route.replicas, dealt, strict=True):
-            due = pieces.where((pieces.starts < pieces.stops) & (pieces.steps >= first))
-            if len(due.steps):
-                own, failure = self._compute(block, due, replica)
-                values += [own] if len(own.steps) else []
-                failed += failure
-        return values, failed
+            work = block if len(seats) == len(block) else block.take(pieces.elements)
+            rows = sizes[pieces.elements] if self._is_collated and sizes is not None else None
+        periods = pieces.elements // route.period_elements
+        # All replicas' rows are computed, or fetched, together. Each is then gathered by itself.
+        for done, ready in split(work, limit, np.flatnonzero(np.diff(periods)) + 1):
+            stop, values = done + len(ready), []
+            for seat, replica in enumerate(route.replicas):
+                if len(own := np.flatnonzero(seats[done:stop] == seat)):
+                    made = (ready if len(own) == len(ready) else ready.take(own)).force()
+                    steps, known = pieces.steps[own + done], None if rows is None else rows[own + done]
+                    finished, failure = self._values(made, steps, known, replica, context)
+                    values += [finished] if len(finished.steps) else []
+                    failed += failure
+            last = len(numbers) if stop == len(work) else int(periods[stop]) * route.period_elements
+            yield int(numbers[last - 1]), values, failed
 
     def _full_batch(self) -> int:
         """The rows of a full batch, or 0 if there is no one such number."""
         sizes = set(self.plan.batch_axes[0]) if self.plan.batch_axes and self.route.cuts else set()
         return sizes.pop() if len(sizes) == 1 else 0
 
-    def _sized(self, block: Block) -> tuple[Block, np.ndarray]:
-        if isinstance(block, Concrete) or (sizes := block.sizes()) is None:
-            block = block.force().rows()
-            return block, block.sizes()
-        return block, sizes
+    @cached_property
+    def _is_collated(self) -> bool:
+        return is_collated(self.plan)
 
-    def _compute(
-        self, block: Block, pieces: Pieces, replica: int
-    ) -> tuple[Values, list[tuple[int, Failure]]]:
-        steps = pieces.steps
-        if self.route.cuts:
-            made = block.cut(pieces.elements, pieces.starts, pieces.stops).force()
-            rows = pieces.stops - pieces.starts
-        else:
-            made = (block if len(steps) == len(block) else block.take(pieces.elements)).force()
+    def _values(
+        self, made: Concrete, steps: np.ndarray, rows: np.ndarray | None, replica: int, context: Context
+    ) -> tuple[Values, Failed]:
+        if rows is None:
             rows = np.abs(made.sizes())  # An element with no batch axis counts as one row.
             if self.plan.batch_axes and not rows.all():
                 kept = np.flatnonzero(rows)
                 made, steps, rows = made.take(kept).force(), steps[kept], rows[kept]
         checked, counts = made, rows
         if self.count:
-            stage = stage_name("count", self.count)
+            stage, given = (
+                stage_name("count", self.count),
+                Rows(made.elements(), made.origins, bool(made.failures())),
+            )
             with self.meter.stage(stage):
-                checked = call_each(self._count, made, stage, unpack=False)
+                checked = call_each(
+                    self._count, given, stage, unpack=False, caller=Caller(self.plan, context, -1)
+                )
             counts = np.array([0 if type(count) is Failure else count for count in checked.items], float)
         failed = [(int(steps[at]), checked.elements()[at]) for at in checked.failures()[:1]]
         if self.max_rows < math.inf and (too_long := rows > self.max_rows).any():
@@ -148,11 +198,13 @@ def padded_rows(batch_axes: tuple[tuple[int, ...], ...], route: Route) -> int | 
     return -(-max(batch_axes[0]) // parts) if batch_axes else None
 
 
-def _failure_at(block: Concrete, position: int) -> Failure:
-    if type(element := block.elements()[position]) is Failure:
-        return element
-    cause = "The element has no batch axis to split among replicas. End the pipeline with batch()."
-    return block.origins.failure(position, "distribute_dataset", cause)
+def _in_order(dealt: list[Pieces], first: int) -> tuple[Pieces, np.ndarray]:
+    """All replicas' pieces that have rows, from step `first` on, element by element; and whose each is."""
+    pieces = Pieces(*map(np.concatenate, zip(*dealt, strict=True)))
+    seats = np.repeat(np.arange(len(dealt)), [len(each.steps) for each in dealt])
+    due = np.flatnonzero((pieces.starts < pieces.stops) & (pieces.steps >= first))
+    order = due[pieces.elements[due].argsort(kind="stable")]
+    return Pieces(*(each[order] for each in pieces)), seats[order]
 
 
 def _before(values: Values, step: int) -> Values:

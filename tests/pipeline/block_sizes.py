@@ -9,6 +9,7 @@ from pipelines import plain
 import distinput as di
 from distinput.formats.lines import LineFormat
 from distinput.pipeline.core import cursor
+from distinput.pipeline.ops import file_reader
 
 
 @contextmanager
@@ -18,7 +19,8 @@ def odd_blocks(seed):
     most = chance.choice([1, 3, 10, 1000])
 
     def count(self, multiple=1):
-        return multiple * chance.randint(1, most)
+        # Workers must cut the same tasks, so each pace has a sequence of its own.
+        return multiple * vars(self).setdefault("chance", random.Random(seed)).randint(1, most)
 
     def tiny_chunks(self, *arguments, block_bytes=None):
         return chunks(self, *arguments, block_bytes=chance.randint(1, 5 * most))
@@ -32,6 +34,7 @@ def odd_blocks(seed):
         mock.patch.object(cursor, "_SMALL_BLOCK_ROWS", chance.choice([1, 4, 1024])),
         mock.patch.object(cursor, "_MERGED_ROWS", chance.choice([4, 4096])),
         mock.patch.object(cursor, "_MERGE_SECONDS", 60),
+        mock.patch.object(file_reader, "_RANGE_BYTES", chance.choice([7, 40, 1000])),
         mock.patch.object(LineFormat, "_chunks", tiny_chunks),
     ):
         yield

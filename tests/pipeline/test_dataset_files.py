@@ -23,7 +23,6 @@ from simulation import Simulation
 
 import distinput as di
 from distinput.formats import csv
-from distinput.formats.io import streams
 from distinput.pipeline.core import cursor
 
 D = di.Dataset
@@ -194,7 +193,7 @@ def test_a_failed_fetch_is_never_skipped(remote, monkeypatch, name, error):
     name, _, suffix = name.partition(".")
     content = write(name, texts_of(9))
     dataset = read(name, remote(gzip.compress(content) if suffix else content, f"data.{suffix}"))
-    monkeypatch.setattr(streams, "RETRY_PAUSES", (0,))
+    monkeypatch.setattr("distinput.formats.io.retries.BROKEN_SECONDS", 0)
     monkeypatch.setattr(MemoryFileSystem, "cat_file", mock.Mock(side_effect=error("outage")))
     with pytest.raises(di.DataError, match=r"outage.*ignore_errors cannot tell"):
         list(dataset.ignore_errors())

@@ -14,7 +14,6 @@ from pipelines import (
     FILE_STRIDE,
     batched_recipes,
     build,
-    examples,
     extend,
     plain,
     read_numbers,
@@ -46,6 +45,18 @@ def delivered(steps):
     return [value for step in steps for value in step.values]
 
 
+def rows_of(batch):
+    """Each row as plain data, without its padding."""
+    if isinstance(batch, dict):
+        return [list(row) for row in zip(*map(rows_of, batch.values()), strict=True)]
+    rows = [np.asarray(row).tolist() for row in batch]
+    return [[x for x in row if x] if isinstance(row, list) else row for row in rows]
+
+
+def step_rows(step):
+    return [row for value in step.values if value is not None for row in rows_of(value)]
+
+
 class Counted:
     """A function that counts its calls for each argument."""
 
@@ -59,63 +70,45 @@ class Counted:
 
 @given(batched_recipes(), topologies, st.sampled_from(["AUTO", "AUTO", "DATA"]), block_seeds)
 @settings(max_examples=40)
-def test_every_example_arrives_once(text_folder, recipe, topology, policy, seed):
+def test_step_k_is_batch_k_of_one_process(text_folder, recipe, topology, policy, seed):
     dataset = build(recipe, text_folder).with_options(auto_shard_policy=policy)
-    simulation = Simulation(dataset, *topology)
+    simulation = Simulation(dataset, *topology, seed)
     for epoch in range(2):
-        expected = delivered(simulation.steps(epoch=epoch))
+        expected = list(map(rows_of, dataset))
         with odd_blocks(seed):
-            assert plain(delivered(simulation.steps(epoch=epoch))) == plain(expected)
-        assert examples(recipe, expected) == examples(recipe, dataset)
+            steps = list(simulation.steps(epoch=epoch))
+        assert list(map(step_rows, steps)) == expected
+        assert all(max(step.rows) - min(step.rows) <= 1 for step in steps)
 
 
-@given(recipes(), st.integers(1, 12), topologies, st.sampled_from(["AUTO", "DATA"]), block_seeds)
-def test_a_step_holds_one_batch(text_folder, recipe, size, topology, policy, seed):
-    dataset = build(recipe, text_folder).batch(size).with_options(auto_shard_policy=policy)
-    simulation = Simulation(dataset, *topology)
-    with odd_blocks(seed):
-        steps = list(simulation.steps())
-    for step in steps:
-        assert sum(step.rows) <= size
-        if step.all_shards_go_on or simulation.method.one_sequence:
-            assert max(step.rows) - min(step.rows) <= 1
-            assert sum(step.rows) == size or step is steps[-1]
-    if policy == "DATA" or simulation.method.one_sequence:
-        assert list(map(joined, steps)) == [batch.tolist() for batch in dataset]
-
-
-@on_topologies
-@pytest.mark.parametrize("source", [D.range(50), D.from_sequence(list(range(50)))], ids=["range", "sequence"])
-def test_an_indexable_source_keeps_the_one_process_order(source, topology):
-    dataset = source.shuffle(16, 1).map(abs).random_map(lambda x, rng: x + rng.random(), 2).repeat(2).batch(7)
-    assert list(map(joined, Simulation(dataset, *topology).steps())) == [b.tolist() for b in dataset]
-
-
-@given(batched_recipes(), topologies, block_seeds, st.randoms(use_true_random=True))
+@given(batched_recipes(), st.lists(topologies, min_size=2, max_size=2), block_seeds)
 @settings(max_examples=40)
-def test_any_step_resumes_exactly_on_the_same_topology(text_folder, recipe, topology, seed, chance):
+def test_any_step_resumes_on_any_topology_and_in_one_process(text_folder, recipe, two, seed):
     with odd_blocks(seed):
-        steps = list(Simulation(build(recipe, text_folder), *topology).steps(epoch=1))
-        for done in chance.sample(range(len(steps)), min(len(steps), 8)):
-            rest = Simulation(build(recipe, text_folder), *topology).steps(steps[done].state)
-            assert plain(delivered(rest)) == plain(delivered(steps[done + 1 :]))
+        steps = list(Simulation(build(recipe, text_folder), *two[0], seed).steps(epoch=1))
+        for done in range(seed % 3, len(steps), max(1, len(steps) // 4)):
+            expected, alone = list(map(step_rows, steps[done + 1 :])), iter(build(recipe, text_folder))
+            rest = Simulation(build(recipe, text_folder), *two[1], seed).steps(steps[done].state)
+            alone.load_state_dict(steps[done].state)
+            assert list(map(step_rows, rest)) == list(map(rows_of, alone)) == expected
 
 
-@given(batched_recipes(), st.lists(topologies, min_size=3, max_size=3), block_seeds)
-@settings(max_examples=40)
-def test_the_rest_arrives_once_on_other_topologies(text_folder, recipe, three, seed):
-    datasets = [build(recipe, text_folder) for _ in three]
-    first, second, third = (
-        Simulation(each, *topology) for each, topology in zip(datasets, three, strict=True)
-    )
+@given(st.integers(1, 4), st.lists(topologies, min_size=3, max_size=3), block_seeds)
+@settings(max_examples=20)
+def test_under_file_the_rest_arrives_once_on_other_topologies(text_folder, size, three, seed):
+    def simulation(topology):
+        dataset = read_numbers(write_files(text_folder, [9, 0, 30, 4, 12])).shuffle(5, 1).batch(size * 3)
+        return Simulation(dataset.with_options(auto_shard_policy="FILE"), *topology)
+
+    def numbers(steps):
+        return sorted(row for step in steps for row in joined(step))
+
     with odd_blocks(seed):
-        expected, before = examples(recipe, datasets[0]), list(first.steps())
-        for done in range(seed % 3, len(before), max(1, len(before) // 6)):
-            between = list(second.steps(before[done].state))
-            assert examples(recipe, delivered(before[: done + 1] + between)) == expected
-            if between := between[: 1 + seed % 4]:
-                after = list(third.steps(between[-1].state))
-                assert examples(recipe, delivered(before[: done + 1] + between + after)) == expected
+        before = list(simulation(three[0]).steps())
+        done = seed % len(before)
+        between = list(simulation(three[1]).steps(before[done].state))[: 1 + seed % 4]
+        after = list(simulation(three[2]).steps([before[done], *between][-1].state))
+    assert numbers(before[: done + 1] + between + after) == numbers(before) and len(numbers(before)) == 55
 
 
 @given(recipes(), st.integers(1, 9), topologies, block_seeds)
@@ -168,6 +161,20 @@ ONCE = {
     "generator": lambda fn, files: D.from_generator(lambda: range(60)).map(fn).batch(8),
     "load": lambda fn, files: D.list_files(files).map(fn).batch(2),
     "load, unbatch": lambda fn, files: D.list_files(files).map(fn).map(lambda _: [1, 2]).unbatch().batch(8),
+    "filter": lambda fn, files: D.range(60).filter(fn).skip(2).batch(8, True),
+    "filter, zip": lambda fn, files: D.zip(read_numbers(files).filter(fn), D.range(99)).batch(8),
+    "in a generator": lambda fn, files: D.from_generator(lambda: map(fn, range(60))).batch(8),
+    "flat_map": lambda fn, files: D.range(9).flat_map(lambda x: D.range(fn(x))).batch(8),
+    "in a flat_map": lambda fn, files: (
+        D.list_files(files).flat_map(lambda f: read_numbers(f).map(fn)).batch(8)
+    ),
+    "interleave": lambda fn, files: D.range(9).interleave(lambda x: D.range(fn(x)), 3).enumerate().batch(8),
+    "window": lambda fn, files: D.range(60).map(fn).window(3, 1, drop_remainder=True).batch(8),
+    "ignore_errors": lambda fn, files: D.range(60).map(fn).ignore_errors().batch(8),
+    "buckets": lambda fn, files: (
+        D.range(60).map(lambda x: [x]).bucket_by_sequence_length(lambda x: fn(x[0]), [9], [4, 4])
+    ),
+    "cache, repeat": lambda fn, files: D.range(60).map(fn).cache().shuffle().repeat(3).batch(8),
     "pack": lambda fn, files: D.range(60).map(fn).map(lambda x: [x, x]).pack(5).batch(4),
 }
 
@@ -183,21 +190,46 @@ def test_a_function_runs_once_for_each_example(text_folder, name, topology):
 
 
 @given(recipes(seeded=True), st.integers(1, 4), topologies)
-def test_work_that_is_repeated_is_explained(text_folder, recipe, at, topology):
+@settings(max_examples=40)
+def test_workers_call_no_function_more_often_than_one_process(text_folder, recipe, at, topology):
     def calls_in(run):
         counted = Counted()
         dataset = extend(build(recipe[:at], text_folder).map(counted), tail, text_folder).batch(4)
         counted.calls.clear()
-        return run(dataset), counted.calls.total()
+        run(dataset)
+        return counted.calls.total()
 
-    def distribute(dataset):
-        (simulation := Simulation(dataset, *topology)).values()
-        return simulation.explanation
-
-    # These stop early, so how far they read ahead follows the block sizes.
+    # These stop early or pass over elements that workers have computed ahead.
+    ahead = any(step[0] == "cache" for step in recipe[at:])
     tail = [step for step in recipe[at:] if step[0] not in ("cycle", "take", "zip")]
-    (_, alone), (explanation, calls) = calls_in(list), calls_in(distribute)
-    assert calls <= alone or "Every worker runs all of map(Counted)" in explanation
+    tail = [step for step in tail if not (ahead and step[0] in ("skip", "shard", "unbatch", "window"))]
+    assert calls_in(lambda dataset: Simulation(dataset, *topology).values()) <= calls_in(list)
+
+
+@on_topologies
+def test_a_cache_outlasts_runs_that_are_left_early_and_a_restart(topology):
+    counted = Counted()
+    simulation = Simulation(D.range(400).map(counted).cache().batch(4), *topology)
+    for steps in 3, 40, 10, None, None:
+        with odd_blocks(1):
+            counted.calls.clear()
+            assert [x for step in islice(simulation.steps(), steps) for x in joined(step)] == list(
+                range(4 * (steps or 100))
+            )
+    assert not counted.calls
+    simulation.restart(1)
+    assert np.concatenate(simulation.values()).tolist() == list(range(400))
+
+
+@pytest.mark.parametrize("workers", [2, 5])
+def test_parts_are_freed_as_the_epoch_goes_on(workers):
+    dataset = (
+        D.from_generator(lambda: (np.full(500, x) for x in range(3000))).filter(len).shuffle(20).batch(4)
+    )
+    simulation = Simulation(dataset, 2, workers, budget=50_000)
+    with mock.patch.object(Pace, "count", lambda self, multiple=1: 4):
+        held = [sum(map(len, simulation.memory.values())) for _ in simulation.steps()]
+    assert len(held) == 750 and max(held) < 3000 * 4000 / 6
 
 
 ENDLESS = {
@@ -214,10 +246,9 @@ def test_an_endless_repeat_is_fair_and_fills_every_step(text_folder, name, topol
     dataset = ENDLESS[name](write_files(text_folder, [30, 1, 0, 2, 7])).batch(40, drop_remainder=True)
     simulation = Simulation(dataset, *topology)
     steps = list(islice(simulation.steps(), 100))
-    assert "Every worker" not in simulation.explanation
     assert [sum(step.rows) for step in steps] == [40] * 100
     counts = Counter(x for step in steps for x in joined(step))
-    assert len(counts) == 40 and min(counts.values()) > 65 and max(counts.values()) < 135
+    assert len(counts) == 40 and set(counts.values()) == {100}
 
 
 @on_topologies
@@ -238,18 +269,6 @@ def test_mixing_keeps_its_shares_on_every_replica(text_folder, topology):
         assert np.mean(np.concatenate(values) < FILE_STRIDE) == pytest.approx(0.25, abs=0.06)
 
 
-@on_topologies
-def test_listed_files_that_are_loaded_whole_are_shared_by_size(text_folder, topology):
-    def load(path):
-        return np.loadtxt(path, np.int64, ndmin=1)
-
-    for sizes in [0, 120, *[4] * 30, 120], [0, 180, 180]:
-        files = write_files(text_folder, sizes)[1:]
-        steps = list(Simulation(D.list_files(files).map(load).unbatch().batch(12), *topology).steps())
-        assert sum(sum(step.rows) for step in steps) == 360
-        assert len(steps) <= (52 if len(sizes) > 3 else 30)
-
-
 @pytest.mark.parametrize("in_file", [False, True])
 def test_a_restore_redoes_about_one_window(tmp_path, in_file):
     def count(rows):
@@ -264,12 +283,12 @@ def test_a_restore_redoes_about_one_window(tmp_path, in_file):
         state = next(islice(Simulation(dataset, 4, 4).steps(), 224, None)).state
         sizes.clear()
         assert sum(map(len, Simulation(dataset, 4, 4).values(state))) == 100_000
-    assert sum(sizes) - 100_000 < 4 * 11_000
+    assert sum(sizes) - 100_000 < 11_000
 
 
 def test_a_checkpoint_of_many_files_and_shards_is_small(tmp_path):
     for number in range(10_000):
         (tmp_path / f"part-{number:05}.txt").write_text("a\nb\n")
     for dataset in D.from_text(tmp_path), D.list_files(tmp_path).interleave(D.from_text, 4):
-        step = next(islice(Simulation(dataset.shuffle(4).batch(4), 8, 64).steps(), 70, None))
-        assert len(json.dumps(step.state)) < 100_000
+        step = next(islice(Simulation(dataset.shuffle(4).batch(4), 8, 16).steps(), 70, None))
+        assert len(json.dumps(step.state)) < 5_000

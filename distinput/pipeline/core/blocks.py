@@ -26,7 +26,7 @@ from distinput.ragged import Ragged, offsets_of, spans
 from distinput.values import rows_in
 
 NO_AXIS = -1  # in `sizes`: the element has no batch axis
-_ROW_BYTES = 256  # in `volume`: the size of an ordinary row
+ROW_BYTES = 256  # in `volume`: the size of an ordinary row
 
 
 class Block(ABC):
@@ -105,7 +105,7 @@ class Concrete(Block):
     def sizes(self) -> np.ndarray: ...
 
     def volume(self) -> int:
-        return max(len(self), self.nbytes() // _ROW_BYTES)
+        return max(len(self), self.nbytes() // ROW_BYTES)
 
     def rows(self) -> "Rows":
         return Rows(self.elements(), self.origins)

@@ -1,9 +1,8 @@
 """Reading an input by exact counts, with a position that can be saved between any two elements."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from time import perf_counter
 from typing import Any
 
 from distinput import nest
@@ -12,7 +11,7 @@ from distinput.pipeline.core.blocks import Block, Concrete, advanced, join
 from distinput.pipeline.core.generators import Loan
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
-from distinput.pipeline.core.node import Blocks, Context, Node
+from distinput.pipeline.core.node import Blocks, Context, Node, State
 from distinput.pipeline.core.origins import Failure
 from distinput.pipeline.core.probe import disposable
 from distinput.spec import spec_of
@@ -56,7 +55,17 @@ class Cursor:
     """A node's elements, still lazy."""
 
     def __init__(self, node: Node, context: Context, mark: Mark | None = None):
-        self._blocks = self._read(node, context, mark)
+        self._start(self._read(node, context, mark), mark)
+
+    @staticmethod
+    def over(blocks: Iterator[tuple[Mark, Block]]) -> "Cursor":
+        """A cursor over blocks that have their marks already."""
+        cursor = Cursor.__new__(Cursor)
+        cursor._start(blocks, None)
+        return cursor
+
+    def _start(self, blocks: Iterator[tuple[Mark, Block]], mark: Mark | None) -> None:
+        self._blocks = blocks
         self._held: deque[tuple[Mark, Block, int]] = deque()  # each with its length
         self._used = 0
         self._available = 0
@@ -112,14 +121,8 @@ class Cursor:
     @staticmethod
     def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
         start, skip = mark or (None, 0)
-        for state, block in _merged(node.run(context, start)):
-            if not skip:
-                yield [state, 0], block
-            elif skip < len(block):
-                yield [state, skip], block.take(slice(skip, None))
-                skip = 0
-            else:
-                skip -= len(block)
+        runs = small_runs(node.run(context, start), context.exchange.clock)
+        return skipping(((run[0][0], join([block for _, block in run])) for run in runs), skip)
 
 
 class ForcedCursor(Cursor):
@@ -130,31 +133,43 @@ class ForcedCursor(Cursor):
         return forced(node, context, mark)
 
 
-def _merged(blocks: Blocks) -> Blocks:
-    """Each block, joined with those after it if they are small and quick to come."""
+def skipping(blocks: Blocks, skip: int) -> Iterator[tuple[Mark, Block]]:
+    """The blocks without the first `skip` elements."""
+    for state, block in blocks:
+        if not skip:
+            yield [state, 0], block
+        elif skip < len(block):
+            yield [state, skip], block.take(slice(skip, None))
+            skip = 0
+        else:
+            skip -= len(block)
+
+
+def small_runs(blocks: Blocks, clock: Callable[[], float]) -> Iterator[list[tuple[State, Block]]]:
+    """Each block, with those after it if they are small and quick to come."""
     wanted, large = 1, None
     while True:
-        deadline = perf_counter() + _MERGE_SECONDS
+        deadline = clock() + _MERGE_SECONDS
         first, large = large or next(blocks, None), None
         if first is None:
             return
-        run, rows = [first[1]], first[1].volume()
+        run, rows = [first], first[1].volume()
         if rows < _SMALL_BLOCK_ROWS:
-            while rows < wanted and perf_counter() < deadline and (more := next(blocks, None)):
+            while rows < wanted and clock() < deadline and (more := next(blocks, None)):
                 if (volume := more[1].volume()) >= _SMALL_BLOCK_ROWS:
                     large = more
                     break
-                run.append(more[1])
+                run.append(more)
                 rows += volume
         wanted = min(wanted * 2, _MERGED_ROWS)
-        yield first[0], join(run)
+        yield run
 
 
 def forced(
     node: Node, context: Context, mark: Mark | None, pace: Pace | None = None
 ) -> Iterator[tuple[Mark, Concrete]]:
     """A node's elements, computed a block at a time."""
-    cursor, pace = Cursor(node, context, mark), pace or Pace()
+    cursor, pace, clock = Cursor(node, context, mark), pace or Pace(), context.exchange.clock
     pending: list[Block] = []  # what a limit left over, the next last
     position: Mark = []
     while True:
@@ -168,10 +183,10 @@ def forced(
                 position, pending = cursor.mark(), [cursor.take(count)]
             elif len(pending[-1]) > count:
                 pending[-1:] = pending[-1].take(slice(count, None)), pending[-1].take(slice(count))
-            start = perf_counter()
+            start = clock()
             head, rest = advanced(pending.pop(), pace.limit)
             block = head.force()
-        pace.update(len(block), perf_counter() - start, block.nbytes())
+        pace.update(len(block), clock() - start, block.nbytes())
         pending += [] if rest is None else [rest]
         yield position, block
         position = moved(position, len(block))

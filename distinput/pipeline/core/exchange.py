@@ -12,12 +12,14 @@ from distinput.pipeline.core.blocks import Block
 
 
 class Part(NamedTuple):
-    """Some of a task's result. Its owner gives a computed block, and workers get a lazy one."""
+    """Some of a task's result. Other workers get a block that is lazy, and has no origins yet."""
 
     block: Block | None
     facts: Any = None  # small, and picklable: every worker gets them
+    failures: list[int] | None = None  # those that count as known, if not all that the block has
 
 
+# Called at once by its owner, which may start a download then. Its parts are drawn later.
 Task = Callable[[], Iterator[Part]]
 
 
@@ -25,14 +27,29 @@ class Exchange:
     """The exchange of a process that works alone."""
 
     size = 1
+    worker = 0
+    session: Any = None  # Parts may be used in a later session only if they are kept.
+    memo: dict[
+        Any, Any
+    ]  # what operations have agreed on or learnt in this session, if there are other workers
+
+    @property
+    def nbytes(self) -> int:
+        """Of this worker's parts that some worker has not come to yet."""
+        return 0
 
     def clock(self) -> float:
         """Seconds of work, which read the same on every worker at the same point of the plan."""
         return perf_counter()
 
-    def submit(self, stage: str, task: Task) -> Iterator[Part]:
-        """The parts of `task`."""
+    def submit(self, stage: str, task: Task, owner: int | None = None, keep: bool = False) -> Iterator[Part]:
+        """The parts of `task`. Unless it names an `owner`, workers take turns at the tasks of a stage."""
         return task()
+
+    def gather(self, stage: str, fact: Any) -> list[Any]:
+        """Every worker's `fact`."""
+        told = [self.submit(stage, lambda: iter([Part(None, fact)]), worker) for worker in range(self.size)]
+        return [next(parts).facts for parts in told]
 
 
 ALONE = Exchange()

@@ -48,12 +48,6 @@ class Meter:
             seconds[stage] = seconds.get(stage, 0) + perf_counter() - self._since
         return seconds
 
-    def successor(self) -> "Meter":
-        """A meter for another thread, which counts on from here."""
-        meter = Meter()
-        meter.seconds, meter.skipped = self.seconds.copy(), self.skipped
-        return meter
-
     def pool(self, name: Hashable, threads: int) -> ThreadPoolExecutor:
         """A function's threads. They last until `close`, since it may keep a client in each."""
         if (pool := self._pools.get(name)) is None:
@@ -68,6 +62,10 @@ class Meter:
         """From any thread: make the run raise `Cancelled` before its next element."""
         self._cancelled = True
         self.close()
+
+    def reset(self) -> None:
+        """For the next run. A cache may hold lazy blocks of the last, so that must not stay cancelled."""
+        self._cancelled = False
 
     def check(self) -> None:
         if self._cancelled:

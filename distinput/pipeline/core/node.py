@@ -45,6 +45,15 @@ class Shard(NamedTuple):
     rotates: bool = False  # whether shares move on with each pass of an endless repeat
 
 
+class FileOrder(NamedTuple):
+    """What a shuffle tells the file sources upstream of it."""
+
+    seed: int
+    reshuffle: bool
+    window: int | None
+    keeps_neighbours: bool  # Records must follow each other as they do in their file.
+
+
 class Context(NamedTuple):
     """What an operation is told by those downstream of it."""
 
@@ -54,7 +63,7 @@ class Context(NamedTuple):
     branch: int = 0  # tells apart sources that are mixed or joined
     shard: Shard | None = None
     rotation: int = 0
-    file_order: tuple[int, bool] | None = None  # a shuffle's seed, and whether it reshuffles
+    file_order: FileOrder | None = None
     probing: bool = False  # Only the first element is wanted, to learn the spec.
     exchange: Exchange = ALONE
     old_order: bool = False  # The epoch was begun by a checkpoint of format 1 or 2, and keeps its order.
@@ -72,7 +81,7 @@ class Context(NamedTuple):
         turn, shift = divmod(self.rotation, len(self.shard.weights))
         key = None
         if self.file_order:
-            seed, reshuffle = self.file_order
+            seed, reshuffle, *_ = self.file_order
             key = mix(seed, self.epoch, turn) if reshuffle else mix(seed)
         return (self.shard.number + shift) % len(self.shard.weights), self.shard.weights, key
 

@@ -1,12 +1,13 @@
 """Keeping a pipeline's elements in memory, each computed when it is first asked for."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count as count_from
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +24,12 @@ from distinput.pipeline.core.blocks import (
     join_origins,
 )
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
-from distinput.pipeline.core.cursor import Cursor, Mark
+from distinput.pipeline.core.cursor import Cursor, Mark, moved
+from distinput.pipeline.core.exchange import Exchange
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 from distinput.pipeline.core.origins import Origins
+from distinput.pipeline.core.tasks import deferred, spread
 from distinput.ragged import offsets_of
 
 
@@ -61,12 +64,12 @@ class Page:
         if isinstance(block, Table):
             return Table(nest.map_leaves(columns.borrowed, block.data), block.index, origins)
         rows = block.rows()
-        return Rows(rows.items, origins, rows.failed, shared=True, ragged=rows.ragged)
+        return Rows(rows.items, origins, rows.failed, rows.raw, shared=True, ragged=rows.ragged)
 
     def _store(self, missing: np.ndarray) -> None:
         piece = self._block.take(missing).force()
         if not isinstance(piece, Table):
-            piece = piece.rows().with_items(piece.elements())
+            piece = piece.rows().with_items(piece.values())
         self._pieces.append(piece)
         self._slots[missing] = np.arange(self._stored, self._stored + len(missing))
         self._stored += len(missing)
@@ -87,7 +90,7 @@ def _compact(block: Concrete) -> Concrete:
 
 def _all_numpy(block: Concrete) -> bool:
     """Columns would turn any other object, such as a PIL image, into an array."""
-    kinds = nest.map_across(lambda leaves: set(map(type, leaves)), block.elements())
+    kinds = nest.map_across(lambda leaves: set(map(type, leaves)), block.values())
     return all(issubclass(kind, np.ndarray | np.generic) for each in nest.leaves(kinds) for kind in each)
 
 
@@ -126,7 +129,7 @@ class Store:
         self._mark: Mark | None = None
         self._lock = threading.Lock()
 
-    def page(self, number: int, context: Context) -> Page | None:
+    def page(self, number: int, context: Context) -> Block | None:
         with self._lock:
             if number == len(self._pages):
                 # A cursor that was interrupted is not kept: it would look as if it had ended.
@@ -134,7 +137,51 @@ class Store:
                 if count := cursor.ready():
                     self._pages.append(Page(cursor.take(count)))
                 self._cursor, self._mark = cursor, cursor.mark()
-            return self._pages[number] if number < len(self._pages) else None
+            page = self._pages[number] if number < len(self._pages) else None
+        return None if page is None else Cached(page, range(len(page)), page.origins)
+
+
+class _Kept(NamedTuple):
+    session: Any  # in which it was computed
+    block: Block | None  # `None` after the last
+    end: Mark | None
+
+
+class ExchangedStore:
+    """Pages that each lie with the worker that computed them, so that the cache is held once."""
+
+    def __init__(self, node: Node):
+        self._node = node
+        self._pages: list[_Kept] = []
+
+    def page(self, number: int, context: Context) -> Block | None:
+        if self not in (memo := context.exchange.memo):
+            self._keep_what_all_have(context.exchange)
+            memo[self] = self._read_on(context)
+        if number == len(self._pages):
+            self._pages.append(next(memo[self]))
+        block = self._pages[number].block
+        return None if block is None else block.take(slice(None))
+
+    def _keep_what_all_have(self, exchange: Exchange) -> None:
+        """Workers leave an epoch at different points, and one that was restarted has nothing."""
+        own = [(session, len(list(run))) for session, run in groupby(page.session for page in self._pages)]
+        common = 0
+        for runs in zip(*exchange.gather("cache", own), strict=False):
+            if len({session for session, _ in runs}) == 1:
+                common += min(count for _, count in runs)
+            if len(set(runs)) > 1:
+                break
+        del self._pages[common:]
+
+    def _read_on(self, context: Context) -> Iterator[_Kept]:
+        session, start = context.exchange.session, self._pages[-1].end if self._pages else None
+        tasks = spread(self._node, context, start, lambda span: deferred(span.block, span.threads), keep=True)
+        for span, (block, first, _) in tasks:
+            assert block is not None
+            block.origins = span.block.origins.take(slice(first, first + len(block)))
+            yield _Kept(session, block, moved(span.mark, first + len(block)))
+        yield _Kept(session, None, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,23 +194,24 @@ class Cache(Node):
             return
         # Whichever epoch fills it, a cache holds the first pass of epoch 0, so a restore finds the same.
         rotation = context.rotation % len(context.shard.weights) if context.shard else 0
-        upstream = Context(context.meter, shard=context.shard, rotation=rotation)
-        store = self._stores.setdefault((context.shard, rotation), Store(self.input))
+        upstream = context._replace(epoch=0, passes=0, branch=0, rotation=rotation, file_order=None)
+        kind = Store if context.exchange.size == 1 else ExchangedStore
+        store = self._stores.setdefault((kind, context.shard, rotation, context.old_order), kind(self.input))
         salt = mix(context.branch, context.passes) >> 1
         start, position = state or 0, 0
         for number in count_from():
             if (page := store.page(number, upstream)) is None:
                 return
-            block = Cached(page, range(len(page)), page.origins.derive(np.broadcast_to(salt, len(page))))
+            page.origins = page.origins.derive(np.broadcast_to(salt, len(page)))
             if position + len(page) > start:
-                yield max(start, position), block.take(slice(max(0, start - position), None))
+                yield max(start, position), page.take(slice(max(0, start - position), None))
             position += len(page)
 
     def describe(self) -> str:
         return "cache"
 
     @cached_property
-    def _stores(self) -> dict[Any, Store]:
+    def _stores(self) -> dict[Any, Store | ExchangedStore]:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:

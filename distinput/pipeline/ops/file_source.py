@@ -1,31 +1,34 @@
 """Sources that read files, and how their bytes are shared out among shards."""
 
-import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, chain, repeat, tee
 from typing import Any, Literal
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Records, is_damage
+from distinput.formats.base import BadRecord, Format
 from distinput.formats.io.files import File
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
-from distinput.pipeline.core.blocks import Block, Rows, Table
-from distinput.pipeline.core.cursor import learn_spec
+from distinput.pipeline.core.blocks import Rows, Table
+from distinput.pipeline.core.cursor import Cursor, learn_spec
 from distinput.pipeline.core.hashing import permutation
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State
-from distinput.pipeline.core.origins import Failure, Loss, Place, SourceOrigins
+from distinput.pipeline.core.origins import Failure, Loss, SourceOrigins, nowhere
+from distinput.pipeline.ops.file_reader import FileReader
+from distinput.pipeline.ops.indexed_files import identify_files
+from distinput.pipeline.ops.interleaving import Cycle, Slot
+from distinput.pipeline.ops.pieces import Piece, Shuffled, whole
 from distinput.pipeline.ops.sources import place_of
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
 
+DEFAULT_INTERLEAVE = 16  # under a shuffle
 _SNAP = 0.02  # A cut this close to a file's edge, as a fraction of a share, moves to the edge.
-_NAMED_FILES = 32  # A checkpoint lists this many files; a digest stands for all.
 
 Split = tuple[int, int, int | None]  # a file's number, and a range of its bytes
 
@@ -54,7 +57,7 @@ class Files(Node):
             share, weights, key = context.share()
             splits = splits[share :: len(weights)] if self.deal == "files" else self._run(share, weights, key)
         if context.file_order and len(splits) > 1:
-            order = permutation(context.order_key(*context.file_order) ^ 1, len(splits))
+            order = permutation(_order_key(context), len(splits))
             splits = [splits[position] for position in order.tolist()]
         return splits
 
@@ -90,12 +93,9 @@ class Files(Node):
         return f"{self.name}({os.path.basename(self.files[0].path) if count == 1 else f'{count} files'})"
 
     def identity(self) -> Any:
-        # Names are taken below the common folder, so that the data may move.
-        paths = [file.path for file in self.files]
-        root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (`commonpath` would rewrite a URL)
-        listing = [[file.path[root:], file.size] for file in self.files]
-        digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
-        return {"source": self.name, "count": len(listing), "digest": digest, "files": listing[:_NAMED_FILES]}
+        return identify_files(
+            self.name, [file.path for file in self.files], [file.size for file in self.files]
+        )
 
     @cached_property
     def spec(self) -> Nest:
@@ -111,7 +111,7 @@ class Files(Node):
 
     @cached_property
     def _paths(self) -> np.ndarray:
-        return columns.objects([file.path for file in self.files])
+        return columns.objects([file.url for file in self.files])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -128,6 +128,10 @@ class FileRecords(Files):
     def can_cut(self, file: File) -> bool:
         return self.format.can_cut(file)
 
+    def can_divide(self, file: File) -> bool:
+        """Whether several workers can read it at once, whatever the order."""
+        return self.format.can_cut(file) and self.format.aligns_exactly
+
     def divides_among(self, shards: int) -> bool:
         if shards not in self._verdicts:  # Counting pieces may read footers, so the answer travels with us.
             pieces = accumulate(map(self.format.pieces, self.files))
@@ -136,67 +140,59 @@ class FileRecords(Files):
         return self._verdicts[shards]
 
     def run(self, context: Context, state: State) -> Blocks:
-        first, resume = state or (0, None)
-        splits = self.splits(context)
-        for at in range(first, len(splits)):
-            file = self.files[splits[at][0]]
-            place = place_of(context, splits[at][0], file.path, partial(self.format.locate, file))
-            blocks = self._read(file, splits[at], resume, place)
-            context.meter.opening(file.path)
-            while True:
-                with context.meter.stage(self.name):
-                    read = next(blocks, None)
-                if read is None:
-                    break
-                yield [at, read[0]], read[1]
-            resume = None
-
-    def _read(self, file: File, split: Split, resume: Any, place: Place) -> Iterator[tuple[Any, Block]]:
-        """Each block, with what finds it again: a record's position, and how many elements on from it."""
-        _, start, stop = split
-        position, skip = resume or (None, 0)
-        passed = 0
-        for block, first in self._blocks(file, start, stop, position, place):
-            if first is not None and passed >= skip:
-                position, skip, passed = first, 0, 0
-            if passed + len(block) > skip:
-                yield (
-                    [position, max(skip, passed)],
-                    block.take(slice(skip - passed, None)) if skip > passed else block,
-                )
-            passed += len(block)
-
-    def _blocks(
-        self, file: File, start: int, stop: int | None, position: int | None, place: Place
-    ) -> Iterator[tuple[Block, int | None]]:
-        """Each block, with its position if reading can begin there."""
         try:
-            if position is None:
-                position = self.format.align(file, start) if start else 0
-            for read in self.format.read(file, position, stop and self.format.align(file, stop)):
-                if isinstance(read, Records):
-                    origins = SourceOrigins(place, read.positions)
-                    listed = isinstance(read.data, list)
-                    block = (
-                        Rows(read.data, origins)
-                        if listed
-                        else Table(read.data, range(len(read.positions)), origins)
-                    )
-                    yield block, int(read.positions[0])
-                else:
-                    yield self._failed(read, place, Loss.ELEMENT), None
-        except Exception as error:
-            yield self._failed(error, place, Loss.REST if is_damage(error) else Loss.UNKNOWN), None
+            splits = [self._between_records(split, context) for split in self.splits(context)]
+        except (BadRecord, OSError) as error:
+            failure = Failure(self.name, error, place_of(context), None, Loss.UNKNOWN)
+            yield None, Rows([failure], nowhere(1), failed=True)
+            return
+        order = None if context.old_order else context.file_order
+        if order and order.window and not order.keeps_neighbours:
+            shuffled = Shuffled(self.format, self.files, splits, _order_key(context))
+            if len(shuffled) > 1:
+                cycle_length = min(self.interleave or DEFAULT_INTERLEAVE, len(shuffled))
+                turn = max(1, order.window // cycle_length)
+                yield from self._interleaved(context, state, shuffled.at, len(shuffled), cycle_length, turn)
+                return
+        if (cycle_length := min(self.interleave or 1, len(splits))) > 1:
+            at = partial(map, splits.__getitem__)
+            yield from self._interleaved(context, state, at, len(splits), cycle_length, 1)
+            return
+        first, resume = state or (0, None)
+        splits = [split._replace(resume=resume) for split in splits[first : first + 1]] + splits[first + 1 :]
+        for number, mark, block in FileReader(self.format, self.files, context, 1).in_order(splits):
+            yield [first + number, mark], block
 
-    def _failed(self, error: Exception, place: Place, loss: Loss) -> Block:
-        if isinstance(error, BadRecord):
-            failure = Failure(self.name, error.cause, place, error.position, loss)
-        else:
-            failure = Failure(self.name, error, place, None, loss)
-        return Rows([failure], SourceOrigins(place, np.array([failure.position or 0])), failed=True)
+    def _interleaved(
+        self,
+        context: Context,
+        state: State,
+        pieces_at: Callable[[Iterable[int]], Iterator[Piece]],
+        count: int,
+        cycle_length: int,
+        block_length: int,
+    ) -> Blocks:
+        cycle = Cycle.of(state)
+        numbers, again = tee(chain(sorted(map(int, cycle.saved)), range(cycle.opened, count)))
+        resumes = chain((cycle.resume(number) for number in sorted(map(int, cycle.saved))), repeat(None))
+        pieces = (piece._replace(resume=mark) for piece, mark in zip(pieces_at(again), resumes, strict=False))
+        streams = FileReader(self.format, self.files, context, cycle_length).side_by_side(pieces)
+        slots = (
+            Slot(number, None, Cursor.over(blocks)) for number, blocks in zip(numbers, streams, strict=True)
+        )
+        return cycle.run(slots, cycle_length, block_length)
+
+    def _between_records(self, split: Split, context: Context) -> Piece:
+        number, start, stop = split
+        find = partial(self.format.align if context.old_order else self.format.boundary, self.files[number])
+        return whole(self.files, number, start and find(start), stop and find(stop))
+
+    def describe(self) -> str:
+        return super().describe() + (f", interleave={self.interleave}" if self.interleave else "")
 
     def identity(self) -> Any:
-        return super().identity() | {"settings": json.loads(json.dumps(self.format.settings(), default=repr))}
+        settings = self.format.settings() | ({"interleave": self.interleave} if self.interleave else {})
+        return super().identity() | {"settings": json.loads(json.dumps(settings, default=repr))}
 
     @cached_property
     def _verdicts(self) -> dict[int, bool]:
@@ -209,3 +205,8 @@ class FileRecords(Files):
     @cached_property
     def spec(self) -> Nest:
         return self.format.spec() if self.exact else learn_spec(self)
+
+
+def _order_key(context: Context) -> int:
+    assert context.file_order is not None
+    return context.order_key(context.file_order.seed, context.file_order.reshuffle) ^ 1

@@ -11,12 +11,13 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.batches import Batched, Batcher
-from distinput.pipeline.core.blocks import NO_AXIS, Block, Concrete, Rows, Table
+from distinput.pipeline.core.blocks import NO_AXIS, Concrete, Rows, Table
 from distinput.pipeline.core.collate import Pad, Stack
-from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, forced
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, is_endless, size_if_certain
 from distinput.pipeline.core.origins import Failure, Origins, Resolved, nowhere
+from distinput.pipeline.core.tasks import computed
 from distinput.ragged import offsets_of, spans
 from distinput.spec import ArraySpec, zeros_of
 
@@ -101,9 +102,8 @@ class Unbatch(Node):
     eager: ClassVar[bool] = True
 
     def run(self, context: Context, state: State) -> Blocks:
-        for mark, block in forced(self.input, context, state):
-            if len(rows := _rows_of(block)):
-                yield mark, rows
+        for mark, rows, _ in computed(self.input, context, state, _rows_of, _origins_of_rows):
+            yield mark, rows
 
     def describe(self) -> str:
         return "unbatch"
@@ -152,7 +152,8 @@ def unbatch(plan: Node) -> Node:
     return (UndoBatch if at_hand else Unbatch)(inputs=(plan,))
 
 
-def _rows_of(block: Concrete) -> Block:
+def _rows_of(block: Concrete) -> tuple[Concrete, np.ndarray]:
+    """The rows, and how many each element had."""
     sizes = block.sizes()
     origins = _origins_of_rows(block.origins, sizes)
     # The rows of a list or a tensor are passed on as what they are.
@@ -162,7 +163,7 @@ def _rows_of(block: Concrete) -> Block:
                 data = nest.map_leaves(lambda column: columns.as_ragged(column).values, block.gathered())
             else:
                 data = nest.map_across(columns.concatenate, block.elements())
-            return Table(nest.map_leaves(columns.as_column, data), range(sizes.sum()), origins)
+            return Table(nest.map_leaves(columns.as_column, data), range(sizes.sum()), origins), sizes
         except ValueError:
             pass
     items: list[Any] = []
@@ -173,7 +174,7 @@ def _rows_of(block: Concrete) -> Block:
             items.append(element)
         else:
             items.append(block.origins.failure(position, "unbatch", "The leaves share no first axis."))
-    return Rows(items, origins, failed=True, raw=True)
+    return Rows(items, origins, failed=True, raw=True), sizes
 
 
 def _origins_of_rows(origins: Origins, sizes: np.ndarray) -> Origins:

@@ -1,17 +1,23 @@
 """Operations whose function returns a dataset for each element."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
+from time import perf_counter
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from distinput.nest import Nest
-from distinput.pipeline.core.blocks import Block, Rows, join
-from distinput.pipeline.core.calls import call
-from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, Mark, forced, learn_spec, moved
+from distinput.pipeline.core.blocks import Block, Concrete, Rows, join
+from distinput.pipeline.core.caller import Caller
+from distinput.pipeline.core.calls import call, call_each
+from distinput.pipeline.core.cursor import Cursor, Mark, forced, learn_spec, moved, skipping, small_runs
+from distinput.pipeline.core.exchange import ALONE, Part
 from distinput.pipeline.core.hashing import mix, scramble
+from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import (
     Blocks,
@@ -24,18 +30,28 @@ from distinput.pipeline.core.node import (
     with_seeds_from,
 )
 from distinput.pipeline.core.origins import Failure, Origins
+from distinput.pipeline.core.seeds import forked
+from distinput.pipeline.core.tasks import Span, deferred, in_pieces, spread
 from distinput.pipeline.ops.functions import Function
-from distinput.ragged import spans
+from distinput.pipeline.ops.interleaving import Cycle, Slot
+
+# A function that is quick is called for several elements at once. One that loads a file is not.
+_OPENING = Limit(seconds=0.002)
+_OPENED_AT_ONCE = 64
+_SHORT = 1024  # An inner dataset that is known to be no longer shares its task with others.
 
 
-class Outer(NamedTuple):
-    """An element that a dataset is made from."""
+class Inner(NamedTuple):
+    """The dataset that was made from an element."""
 
+    number: int  # of the element
     mark: Mark
-    element: Any
-    origins: Origins  # of its block
-    position: int
-    passes: int  # its dataset's `Context.passes`
+    plan: Node
+    context: Context
+
+    def blocks(self, resume: Mark | None = None) -> Iterator[tuple[Mark, Block]]:
+        state, skip = resume or (None, 0)
+        return skipping(self.plan.run(self.context, state), skip)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +59,8 @@ class Failed(Node):
     """In place of a dataset that the function could not make."""
 
     block: Rows
+
+    size = 1
 
     def run(self, context: Context, state: State) -> Blocks:
         yield None, self.block
@@ -61,12 +79,22 @@ class FlatMap(Function):
     batch_axes = ()
 
     def run(self, context: Context, state: State) -> Blocks:
-        start, inner_state = state or (None, None)
-        for outer in self._outers(context, start):
-            plan, inner_context = self._open(outer, context)
-            for inner, block in plan.run(inner_context, inner_state):
-                yield [outer.mark, inner], block
-            inner_state = None
+        # The state is an element's mark, its dataset's state, and how many elements on from that.
+        start, inner_state, *skip = state or (None, None)
+        resume = [inner_state, sum(skip)]  # Formats 1 and 2 have no count.
+
+        def blocks(outers: Iterable[tuple[Mark, Concrete]], first: int) -> Iterator[tuple[State, Block]]:
+            for inner in self._inners(outers, first, context):
+                for mark, block in inner.blocks(None if inner.number else resume):
+                    yield [inner.mark, *mark], block
+
+        if context.exchange.size == 1:
+            yield from blocks(forced(self.input, context, start), 0)
+            return
+        for _, part in spread(
+            self.input, context, start, lambda span: _parts(blocks(_outers(span), span.number), context)
+        ):
+            yield _received(part)
 
     def at_once(self, meter: Meter) -> int:
         return meter.parallel_calls
@@ -79,33 +107,40 @@ class FlatMap(Function):
     def spec(self) -> Nest:
         return learn_spec(self)
 
-    def _outers(self, context: Context, start: Mark | None) -> Iterator[Outer]:
-        for mark, block in forced(self.input, context, start):
-            origins = block.origins
-            passes = scramble(mix(context.passes), origins.resolved.keys).tolist()
-            for position, element in enumerate(block.elements()):
-                yield Outer(moved(mark, position), element, origins, position, passes[position])
-
-    def _open(self, outer: Outer, context: Context) -> tuple[Node, Context]:
-        inner = Context(context.meter, context.epoch, outer.passes, probing=context.probing)
-        failure = outer.element
-        if type(failure) is not Failure:
-            try:
+    def _inners(
+        self,
+        outers: Iterable[tuple[Mark, Concrete]],
+        number: int,
+        context: Context,
+        wants: Callable[[int], bool] | None = None,
+    ) -> Iterator[Inner]:
+        """The datasets of the elements that it `wants`. The first element has the given `number`."""
+        caller, most = Caller(self, context), 1
+        seed = forked(context.global_seed, caller.depth)
+        base = context._replace(
+            branch=0, shard=None, rotation=0, file_order=None, exchange=ALONE, global_seed=seed
+        )
+        for mark, block in outers:
+            rows = block.rows()
+            passes = scramble(mix(context.passes), rows.origins.resolved.keys).tolist()
+            wanted, done = [at for at in range(len(rows)) if not wants or wants(number + at)], 0
+            while some := wanted[done : done + most]:
                 with context.meter.stage(self.stage):
-                    dataset = call(self.fn, outer.element)
-                if not isinstance(plan := getattr(dataset, "plan", None), Node):
-                    raise TypeError(f"The function must return a Dataset, not {type(dataset).__name__}.")
-                return with_seeds_from(plan, self.seed.value), inner
-            except Exception as error:
-                failure = outer.origins.failure(outer.position, self.stage, error)
-        origins = outer.origins.take(slice(outer.position, outer.position + 1))
-        return Failed(Rows([failure], origins, failed=True)), inner
+                    given = rows.take(np.array(some))
+                    made = call_each(
+                        self._plan_of, given, self.stage, unpack=False, caller=caller, limit=_OPENING
+                    )
+                for row, (at, plan) in enumerate(zip(some, made.items, strict=False)):
+                    plan = Failed(made.take(slice(row, row + 1))) if type(plan) is Failure else plan
+                    yield Inner(number + at, moved(mark, at), plan, base._replace(passes=passes[at]))
+                done, most = done + len(made), min(2 * most, _OPENED_AT_ONCE)
+            number += len(rows)
 
-
-class Slot(NamedTuple):
-    number: int  # of its outer element
-    mark: Mark
-    cursor: Cursor
+    def _plan_of(self, element: Nest) -> Node:
+        dataset = call(self.fn, element)
+        if not isinstance(plan := getattr(dataset, "plan", None), Node):
+            raise TypeError(f"The function must return a Dataset, not {type(dataset).__name__}.")
+        return with_seeds_from(plan, self.seed.value)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -119,64 +154,82 @@ class Interleave(FlatMap):
         return f"{super().identity()} by {self.cycle_length} x {self.block_length}"
 
     def run(self, context: Context, state: State) -> Blocks:
-        start, first, opened, turn, taken, saved = state or (None, 0, 0, 0, 0, dict[str, Any]())
-        outers = enumerate(self._outers(context, start), first)
-        slots: list[Slot | None] = [None] * self.cycle_length
+        cycle = Cycle.of(state)
+        slots = (self._alone if context.exchange.size == 1 else self._exchanged)(cycle, context)
+        return cycle.run(slots, self.cycle_length, self.block_length)
 
-        def open_slot(number: int, outer: Outer, mark: Mark | None) -> Slot:
-            return Slot(number, outer.mark, Cursor(*self._open(outer, context), mark))
+    def _opened(self, outers: Any, number: int, cycle: Cycle, context: Context) -> Iterator[Inner]:
+        beside = context._replace(open_streams=context.open_streams * self.cycle_length)
+        return self._inners(outers, cycle.first + number, beside, cycle.wants)
 
-        def refill() -> bool:
-            """Open the next dataset, if there is one, in the slot whose turn it is."""
-            nonlocal opened
-            if following := next(outers, None):
-                slots[turn], opened = open_slot(*following, None), opened + 1
-            return following is not None
+    def _alone(self, cycle: Cycle, context: Context) -> Iterator[Slot]:
+        for inner in self._opened(forced(self.input, context, cycle.mark), 0, cycle, context):
+            yield Slot(
+                inner.number, inner.mark, Cursor(inner.plan, inner.context, cycle.resume(inner.number))
+            )
 
-        for _, (number, outer) in zip(range(first, opened), outers, strict=False):
-            if str(number) in saved:
-                position, mark = saved[str(number)]
-                slots[position] = open_slot(number, outer, mark)
-        more = True
-        while more or any(slots):
-            slot = slots[turn]
-            if slot is None and more:
-                more = refill()
-            elif slot is None or not slot.cursor.ready():
-                slots[turn] = None
-                # Slots are refilled in the order they emptied, so the only empty one need not wait its turn.
-                if more and slots.count(None) == 1:
-                    more = refill()
-                turn, taken = (turn + 1) % len(slots), 0
-            else:
-                live = {position: each for position, each in enumerate(slots) if each}
-                oldest = min(live.values(), key=lambda each: each.number)
-                saved = {str(each.number): [position, each.cursor.mark()] for position, each in live.items()}
-                before = [oldest.mark, oldest.number, opened, turn, taken, saved]
-                queue = [at for at in (*range(turn, len(slots)), *range(turn)) if more or at in live]
-                block, last, taken = self._weave([slots[at] for at in queue], taken)
-                turn = queue[last]
-                yield before, block
+    def _exchanged(self, cycle: Cycle, context: Context) -> Iterator[Slot]:
+        """A task opens some datasets, lists them, and gives the short ones whole. A long one gets another."""
+        exchange, held = context.exchange, dict[int, Inner]()
 
-    def _weave(self, slots: list[Slot | None], taken: int) -> tuple[Block, int, int]:
-        """Elements from `slots` in turn, until one that is not at hand is due.
+        def begin(span: Span) -> Iterator[Part]:
+            listed: list[_Listed] = []
+            short: list[Block] = []
+            for inner in self._opened(_outers(span), span.number, cycle, context):
+                size, length = inner.plan.size, None
+                if size is not None and size <= _SHORT and not cycle.resume(inner.number):
+                    short += (own := [block for _, block in inner.blocks()])
+                    length = sum(map(len, own))
+                else:
+                    held[inner.number] = inner
+                listed.append(_Listed(inner.number, inner.mark, length, exchange.worker))
+            yield Part(None, listed)
+            yield from _parts(iter([([None, 0], join(short))] if short else []), context)
 
-        The first slot has given `taken` elements in this turn already. Also returns which slot's turn it
-        is afterwards, and how many elements it has given in that turn.
-        """
-        length, most = self.block_length, max(1, MAX_BLOCK_ROWS // len(slots))
-        # A slot's places count from the start of this round, so place `p` is due in round `p // length`.
-        starts, ends = [taken] + [0] * (len(slots) - 1), []
-        for slot, start in zip(slots, starts, strict=True):
-            ends.append(start + (slot.cursor.ready(most) if slot else 0))
-            if ends[-1] < length:
-                break
-        rounds, last = min((end // length, number) for number, end in enumerate(ends))
-        stops = [(rounds + 1) * length] * last + [ends[last]] + [rounds * length] * (len(ends) - last - 1)
-        counts = [stop - start for start, stop in zip(starts, stops, strict=False)]
-        taking = zip(slots, counts, strict=False)
-        block = join([slot.cursor.take(count) for slot, count in taking if slot and count])
-        if rounds:
-            places = spans(np.array(starts), np.array(counts))
-            block = block.take((places // length).argsort(kind="stable"))
-        return block, last, ends[last] % length
+        def go_on(number: int) -> Iterator[Part]:
+            return _parts(held.pop(number).blocks(cycle.resume(number)), context)
+
+        def has_long(
+            part: Part,
+        ) -> bool:  # Then tasks stay small, so that open datasets have different owners.
+            return part.block is None and any(each.length is None for each in part.facts)
+
+        parts = (part for _, part in spread(self.input, context, cycle.mark, begin, stays_small=has_long))
+        for _, listing, _ in parts:
+            short = Cursor.over(map(_received, parts))
+            for number, mark, length, owner in listing:
+                if length is None:
+                    blocks: Any = map(_received, exchange.submit(self.stage, partial(go_on, number), owner))
+                else:
+                    blocks = iter([([None, 0], short.take(short.fill(length)))] if length else [])
+                yield Slot(number, mark, Cursor.over(blocks))
+
+
+class _Listed(NamedTuple):
+    number: int
+    mark: Mark
+    length: int | None  # of a short dataset
+    owner: int
+
+
+def _outers(span: Span) -> Iterator[tuple[Mark, Concrete]]:
+    return ((moved(span.mark, first), block) for first, block in in_pieces(span.block, span.threads))
+
+
+def _parts(blocks: Iterator[tuple[list[Any], Block]], context: Context) -> Iterator[Part]:
+    """Inner datasets' blocks, computed. Each has a position that ends in a count of elements to skip."""
+    for run in small_runs(blocks, perf_counter):
+        starts = [0, *accumulate(len(block) for _, block in run)]
+        for block, first, failures in deferred(
+            join([block for _, block in run]), context.meter.parallel_calls
+        ):
+            assert block is not None
+            *position, skip = run[(at := bisect_right(starts, first) - 1)][0]
+            yield Part(block, ([*position, skip + first - starts[at]], block.origins.resolved), failures)
+
+
+def _received(part: Part) -> tuple[list[Any], Block]:
+    block, (position, origins), _ = part
+    assert block is not None
+    block.origins = Origins(lambda: origins)
+    return position, block

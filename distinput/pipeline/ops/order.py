@@ -10,6 +10,7 @@ import numpy as np
 
 from distinput.errors import ShardingError
 from distinput.pipeline.core.blocks import Block
+from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, is_endless
 from distinput.pipeline.core.origins import Origins, Resolved, SourceOrigins
@@ -38,7 +39,7 @@ class Repeat(Node):
         for number in count_from(first) if self.count is None else range(first, self.count):
             rotation = number if rotates else context.rotation
             upstream = context._replace(passes=mix(context.passes, number), rotation=rotation)
-            empty += 1
+            empty += inner is None  # A pass that was resumed may just have had nothing left.
             for start, block in self.input.run(upstream, inner):
                 empty = 0
                 yield [number, start], block
@@ -56,7 +57,7 @@ class Repeat(Node):
 
         while passes := range(first, int(min(first + _TILE_ROWS // len(rows), self._passes))):
             origins = Origins(partial(origins_of, passes))
-            yield [first, None], Indexed(source, np.tile(rows, len(passes)), origins, context.meter)
+            yield [first, None], Indexed(source, np.tile(rows, len(passes)), origins, Caller(source, context))
             first = passes.stop
 
     @property

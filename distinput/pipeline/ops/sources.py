@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from time import perf_counter
 from typing import Any, ClassVar
@@ -35,6 +35,7 @@ from distinput.pipeline.core.columns import (
     select,
 )
 from distinput.pipeline.core.cursor import Pace, learn_spec
+from distinput.pipeline.core.exchange import Part
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.limit import NO_LIMIT, Limit, Watch
 from distinput.pipeline.core.meter import Meter
@@ -48,7 +49,7 @@ from distinput.pipeline.core.node import (
     function_name,
     stage_name,
 )
-from distinput.pipeline.core.origins import Failure, Loss, Origins, Place, SourceOrigins
+from distinput.pipeline.core.origins import Failure, Loss, Origins, Place, SourceOrigins, nowhere
 from distinput.pipeline.core.seeds import generator_keys
 from distinput.spec import ArraySpec
 
@@ -248,8 +249,17 @@ class FromGenerator(Node):
     size = None
 
     def run(self, context: Context, state: State) -> Blocks:
-        stage, place, pace = stage_name("from_generator", self.fn), place_of(context), Pace()
-        position, values, failed = state or 0, None, False
+        position, place = state or 0, place_of(context)
+        for block, _, _ in context.exchange.submit(
+            self.describe(), partial(self._parts, context, position, place)
+        ):
+            assert block is not None
+            block.origins = SourceOrigins(place, range(position, position + len(block)))
+            yield position, block
+            position += len(block)
+
+    def _parts(self, context: Context, position: int, place: Place) -> Iterator[Part]:
+        stage, pace, values, failed = stage_name("from_generator", self.fn), Pace(), None, False
         keys = generator_keys(context.global_seed, context.epoch, mix(*place.key_parts))
         draws = generators.Stream([key >> 32 for key in keys])
         while not draws.ended:
@@ -265,11 +275,9 @@ class FromGenerator(Node):
                     failed = draws.ended = True
             if not items:
                 return
-            block = Rows(
-                items, SourceOrigins(place, range(position, position + len(items))), failed, raw=True
-            )
+            block = Rows(items, nowhere(len(items)), failed, raw=True)
             pace.update(len(block), perf_counter() - start, block.nbytes())
-            yield position, block
+            yield Part(block)
             position += len(block)
 
     def describe(self) -> str:

@@ -4,22 +4,32 @@ There is one for each group of replicas. The first also hosts each job's coordin
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from distinput.errors import DistinputError
 from distinput.runtime.actors.actor import Restartable, returns_errors
 from distinput.runtime.actors.collective import Collective
-from distinput.runtime.actors.waiting import RayHost
+from distinput.runtime.actors.waiting import RayHost, Signal
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.protocol.agreement import Share
 from distinput.runtime.protocol.coordinator import Changes, Coordinator, Journal
 from distinput.runtime.protocol.feeder import BufferStatus, Feeder
 from distinput.runtime.protocol.hub import Key
-from distinput.runtime.protocol.messages import DATASET_CLOSED, Fetch, Job, News, Order, Release, Timing
+from distinput.runtime.protocol.messages import (
+    DATASET_CLOSED,
+    POLL_SECONDS,
+    Fetch,
+    Job,
+    News,
+    Order,
+    Release,
+    Timing,
+)
 from distinput.runtime.protocol.schedule import name_of
 from distinput.runtime.transport.client import Client
+from distinput.sharding.board import Board, Sync, Synced
 
 
 @dataclass
@@ -27,6 +37,8 @@ class Installed:
     feeder: Feeder
     coordinator: Coordinator | None
     gauges: Gauges
+    board: Board  # The workers use the first buffer's.
+    posted: Signal = field(default_factory=Signal)
 
     def end(self, error: DistinputError) -> None:
         self.feeder.fail(error)
@@ -105,6 +117,13 @@ class DeviceBuffer(Restartable[Installed]):
             installed.coordinator.note_consumed(request.iteration, request.consumed)
         return await self._counted(installed, installed.feeder.fetch(request, released, timing))
 
+    async def sync(self, job: str, sync: Sync) -> Synced | None:
+        """Post to the workers' board. `None` says that there is nothing new yet."""
+        installed = await self._job(job)
+        installed.board.post(sync)
+        installed.posted.notify()
+        return await installed.posted.until(partial(installed.board.reply, sync), POLL_SECONDS)
+
     async def coordinate(self, job: str, method: str, *arguments: Any) -> Any:
         """Call a method of the job's `Coordinator`."""
         return await self._coordinate(job, method, *arguments)
@@ -127,7 +146,8 @@ class DeviceBuffer(Restartable[Installed]):
         coordinator = None
         if self._number == 0:
             coordinator = Coordinator(self._host, feeder, self._journal, saved, self._restarts)
-        self._jobs[job.id] = Installed(feeder, coordinator, Gauges(job.id, f"buffer {self._number}"))
+        gauges = Gauges(job.id, f"buffer {self._number}")
+        self._jobs[job.id] = Installed(feeder, coordinator, gauges, Board(self._client.workers))
 
     def _meet(self, loop: asyncio.AbstractEventLoop, job: str, key: Key, share: Share) -> Share:
         """The transport of the default backend. It is called in the collective's thread."""

@@ -3,35 +3,48 @@
 import asyncio
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
 from distinput.errors import DataError, DistinputError
 from distinput.pipeline.core.checkpoint import Position
-from distinput.pipeline.core.meter import Meter
+from distinput.pipeline.core.exchange import ALONE, Exchange
+from distinput.pipeline.core.meter import Cancelled, Meter
+from distinput.runtime.actors.peers import Peers
+from distinput.runtime.actors.user_code import UserCodeLock
 from distinput.runtime.actors.waiting import Signal
+from distinput.runtime.protocol.host import Gone
 from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Terms, linger
 from distinput.runtime.transport.serialization import pack
 from distinput.runtime.transport.shared_memory import SlotPool
 from distinput.sharding.dealer import Dealer, Values
+from distinput.sharding.exchange import Abandoned, WorkerExchange
 
 _SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
 _MAX_CHUNKS = 4096
-
-
-class _Superseded(Exception):
-    """The shard has a newer order."""
+_STOPPED = 2**63  # as an incarnation
 
 
 class Shard:
-    def __init__(self, job: Job, worker: int, pool: SlotPool, make_dealer: Callable[..., Dealer]):
+    def __init__(
+        self,
+        job: Job,
+        worker: int,
+        pool: SlotPool,
+        peers: Peers,
+        user_code: UserCodeLock,
+        make_dealer: Callable[..., Dealer],
+    ):
         self._job = job
         self._worker = worker
         self._pool = pool
+        self._peers = peers
+        self._user_code = user_code
         self._make_dealer = make_dealer
         self._loop = asyncio.get_running_loop()
         self._produced = Signal()
@@ -50,6 +63,10 @@ class Shard:
         self._ready_bytes = 0
         self.meter = Meter()
         self.nbytes = 0
+        self._order: Order | None = None  # that the thread has yet to take up
+        self._is_running = False
+        # One thread for all orders, since user code may hold what belongs to a thread, as SQLite does.
+        threading.Thread(target=self._serve, name="distinput-shard", daemon=True).start()
 
     @property
     def waiting(self) -> bool:
@@ -64,7 +81,8 @@ class Shard:
 
     def stop(self) -> None:
         with self._lock:
-            self._pull, self._awaited = self._pull._replace(incarnation=2**63), bool
+            self._pull, self._awaited = self._pull._replace(incarnation=_STOPPED), bool
+            self.meter.cancel()
             self._lock.notify_all()
         self._produced.notify()
 
@@ -107,14 +125,26 @@ class Shard:
         self._serial, self._ordered_at, self._full = 0, monotonic(), False
         # With no order, the shard is not in this incarnation, or this worker has died and missed it.
         self._awaited = None if request.order else bool
-        if request.order:
-            self.meter = self.meter.successor()  # The thread before may still be inside a user function.
-            arguments = request.order, request.shard, self.meter
-            threading.Thread(target=self._run, args=arguments, name="distinput-shard", daemon=True).start()
+        self._order = request.order
+        if self._is_running:
+            self.meter.cancel()
 
     def _retire(self, chunk: Chunk) -> None:
         for part in chunk.parts:
             self._pool.retire(part.region)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                self._lock.wait_for(lambda: self._order or self._pull.incarnation == _STOPPED)
+                if (order := self._order) is None or self._pull.incarnation == _STOPPED:
+                    return
+                self._order, self._is_running = None, True
+            with suppress(Cancelled):
+                self._run(order, self._pull.shard, self.meter)
+            with self._lock:
+                self._is_running = False
+                self.meter.reset()
 
     def _run(self, order: Order, shard: int, meter: Meter) -> None:
         assert order.position and order.layout
@@ -124,19 +154,32 @@ class Shard:
         self._budget = self._job.buffer_bytes * 7 // 8 // len(order.layout.routes[self._worker :: workers])
         goes_on = self._job.reads_ahead and order.layout == self._job.layout
         dealer = partial(self._make_dealer, order.layout, shard, position.seeds, meter, self._budget)
-        with suppress(_Superseded):
-            while True:
-                self._iteration = (iteration, meter.skipped)
-                self._run_epoch(dealer, order.incarnation, iteration, position)
-                iteration, position = iteration + 1, position.next_epoch()
-                self._wait(order.incarnation, partial(self._may_begin, iteration) if goes_on else bool)
+        while True:
+            self._iteration, exchange = (iteration, meter.skipped), ALONE
+            if order.layout.method.one_sequence and workers > 1:
+                wait = partial(self._await, order.incarnation)
+                exchange = self._peers.exchange((order.incarnation, iteration), self._budget // 3, wait)
+            with self._user_code.held(self._job.id):
+                is_complete = self._run_epoch(dealer, exchange, order.incarnation, iteration, position)
+                if isinstance(exchange, WorkerExchange) and (exchange.is_used or not is_complete):
+                    with suppress(Abandoned):
+                        exchange.leave()
+            meter.close()
+            iteration, position = iteration + 1, position.next_epoch()
+            self._wait(order.incarnation, partial(self._may_begin, iteration) if goes_on else bool)
 
     def _may_begin(self, iteration: int) -> bool:
         return iteration <= self._pull.terms.begun
 
     def _run_epoch(
-        self, make_dealer: Callable[[], Dealer], incarnation: int, iteration: int, position: Position
-    ) -> None:
+        self,
+        make_dealer: Callable[[], Dealer],
+        exchange: Exchange,
+        incarnation: int,
+        iteration: int,
+        position: Position,
+    ) -> bool:
+        """Returns whether it came to the epoch's end."""
         step = position.step
 
         def stopped() -> bool:
@@ -145,16 +188,21 @@ class Shard:
         def has_room() -> bool:
             held = self._sent[-2:] + self._ready[-2:]
             fits = (
-                self.nbytes + self._largest <= self._budget
+                self.nbytes + self._largest + exchanged <= self._budget
                 and len(self._sent) + len(self._ready) < _MAX_CHUNKS
             )
             return fits or sum(chunk.id[0] == incarnation for chunk in held) < 2 or stopped()
 
+        def wait_for_room() -> None:
+            with self._user_code.released(self._job.id):
+                self._wait(incarnation, has_room, for_room=True)
+
         error: DistinputError | None = None
+        exchanged, dealer = 0, None
         try:
-            self._wait(incarnation, has_room, for_room=True)
+            wait_for_room()
             dealer = make_dealer()
-            for dealing in () if stopped() else dealer.run(position):
+            for dealing in () if stopped() else dealer.run(position, exchange):
                 with dealer.meter.stage("delivery"):
                     parts = tuple(map(self._pack, dealing.values))
                 error = dealing.failure.error(self._worker) if dealing.failure else None
@@ -162,18 +210,44 @@ class Shard:
                 end = max((part.last + 1 for part in parts), default=step)
                 chunk = Chunk((incarnation, 0), iteration, step, dealing.stop, dealing.snapshot, parts)
                 self._offer(chunk._replace(nbytes=size, end=end))
-                step = int(dealing.stop)
-                self._wait(incarnation, has_room, for_room=True)
+                step, exchanged = int(dealing.stop), exchange.nbytes
+                del dealing  # Its rows are in the slots now.
+                wait_for_room()
                 if stopped():
                     break
-        except _Superseded:
+        except Cancelled:
             raise
+        except Abandoned:  # The worker that left has told the readers why, or its death will.
+            return False
         except BaseException as cause:  # Whatever happens, the readers hear of it.
             error = DataError(
                 f"worker {self._worker} failed: {cause!r}\n\n{traceback.format_exc()}", worker=self._worker
             )
+            if dealer and exchange.size > 1 and dealer.route.turns > 1:
+                step = (
+                    position.step
+                )  # Without this worker, the others may never make the steps before its own.
         if error or not stopped():
             self._offer(Chunk((incarnation, 0), iteration, step, step if error else NEVER, None, (), error))
+        return not (error or stopped())
+
+    def _await(self, incarnation: int, call: Coroutine[Any, Any, Any]) -> Any:
+        """The result of a call to another actor, which the event loop makes."""
+
+        def wake(_: Any) -> None:
+            with self._lock:
+                self._lock.notify_all()
+
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        future.add_done_callback(wake)
+        with self._user_code.released(self._job.id), self._lock:
+            self._lock.wait_for(lambda: future.done() or self._pull.incarnation != incarnation)
+        if self._pull.incarnation != incarnation:
+            future.cancel()
+            raise Cancelled
+        if isinstance(future.exception(), DistinputError | Gone):  # The job is ending.
+            raise Abandoned
+        return future.result()
 
     def _pack(self, values: Values) -> Part:
         entries = np.array([values.steps, values.rows, values.counts], float).tobytes()
@@ -184,7 +258,7 @@ class Shard:
         with self._lock:
             if chunk.id[0] != self._pull.incarnation:
                 self._retire(chunk)
-                raise _Superseded
+                raise Cancelled
             self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
             self.nbytes += chunk.nbytes
             self._ready_bytes += chunk.nbytes
@@ -204,4 +278,4 @@ class Shard:
                 if self._pull.incarnation == incarnation:
                     self._awaited = None
             if self._pull.incarnation != incarnation:
-                raise _Superseded
+                raise Cancelled

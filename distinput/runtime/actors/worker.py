@@ -21,14 +21,20 @@ from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Node, function_name, with_seeds, with_seeds_from
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime.actors.actor import Restartable, returns_errors
+from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.shard import Shard
+from distinput.runtime.actors.user_code import UserCodeLock
+from distinput.runtime.actors.waiting import RayHost
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.protocol.messages import Job, Pull, Pulled, Recipe, Region
+from distinput.runtime.transport.arena import Location
 from distinput.runtime.transport.client import Client
 from distinput.runtime.transport.shared_memory import SlotPool
 from distinput.sharding import planner
 from distinput.sharding.context import InputContext
 from distinput.sharding.dealer import Dealer, padded_rows
+from distinput.sharding.encoding import Encoded
+from distinput.sharding.exchanged import Pick
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Layout
 from distinput.threads import in_thread
@@ -59,6 +65,7 @@ class Installed:
     plan: Node
     count: Callable[[Any], Any] | None
     pool: SlotPool
+    peers: Peers
     gauges: Gauges
     shards: dict[tuple[int, int], Shard] = field(default_factory=dict)
     # Kept from epoch to epoch, with what their caches hold and what their pace has learnt.
@@ -73,6 +80,7 @@ class InputWorker(Restartable[Installed]):
     def __init__(self, client: Client, number: int):
         super().__init__(client, number)
         self._last_life = False
+        self._user_code = UserCodeLock()
         # A shard that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
 
@@ -97,6 +105,7 @@ class InputWorker(Restartable[Installed]):
             # Shards refer back to the job, which would hold its memory until a collection.
             while installed.shards:
                 installed.shards.popitem()[1].stop()
+            self._user_code.evict(job)
 
     async def pull(self, request: Pull) -> Pulled:
         installed = await self._job(request.job)
@@ -104,7 +113,9 @@ class InputWorker(Restartable[Installed]):
             installed.pool.release(key, reader)
         if (shard := (request.buffer, request.shard)) not in installed.shards:
             make_dealer = partial(self._make_dealer, installed, request.buffer)
-            installed.shards[shard] = Shard(installed.job, self._number, installed.pool, make_dealer)
+            installed.shards[shard] = Shard(
+                installed.job, self._number, installed.pool, installed.peers, self._user_code, make_dealer
+            )
         pulled = await installed.shards[shard].pull(request)
         if installed.gauges.due():
             installed.gauges.record_worker(_status(installed))
@@ -115,11 +126,19 @@ class InputWorker(Restartable[Installed]):
         views = map((await self._job(job)).pool.read, regions)
         return [None if view is None else np.frombuffer(view, np.uint8) for view in views]
 
+    async def rows(self, job: str, wanted: list[tuple[Location, Pick]]) -> list[Encoded] | None:
+        """For a worker on another node."""
+        return (await self._job(job)).peers.serve(wanted)
+
     async def spec(self, job: str) -> Nest:
         installed = await self._job(job)
-        plan = installed.plan
+
+        def learn() -> Nest:
+            with self._user_code.held(job):
+                return planner.rewrite(installed.plan, Method.ROWS, node.Shard(0, (1,))).spec
+
         if installed.spec is None or (installed.spec.done() and installed.spec.exception()):
-            installed.spec = _in_thread(lambda: planner.rewrite(plan, Method.ROWS, node.Shard(0, (1,))).spec)
+            installed.spec = _in_thread(learn)
         return await installed.spec
 
     async def status(self, job: str) -> WorkerStatus:
@@ -129,8 +148,12 @@ class InputWorker(Restartable[Installed]):
 
     async def _install(self, job: Job, recipe: Any) -> None:
         plan, count = await _in_thread(lambda: self._build(job, ray.get(recipe)))
-        pool = SlotPool(self._number, ray.get_runtime_context().get_node_id(), job.readers, job.buffer_bytes)
-        self._jobs[job.id] = Installed(job, plan, count, pool, Gauges(job.id, f"worker {self._number}"))
+        here = ray.get_runtime_context().get_node_id()
+        pool = SlotPool(self._number, here, job.readers, job.buffer_bytes)
+        peers = Peers(RayHost(self._client), job.id, self._number, here)
+        self._jobs[job.id] = Installed(
+            job, plan, count, pool, peers, Gauges(job.id, f"worker {self._number}")
+        )
 
     def _build(self, job: Job, recipe: Recipe) -> tuple[Node, Any]:
         if isinstance(recipe.source, Node):

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from distinput.errors import CheckpointError
 from distinput.nest import Nest
 from distinput.pipeline.core import checkpoint
 from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.protocol.messages import Job
 from distinput.runtime.transport.client import Client
+from distinput.sharding import resume
 from distinput.sharding.dealer import padded_rows
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Layout
@@ -60,26 +60,7 @@ class Handle:
         return self.specs[0]
 
     def layout_of(self, start: Position) -> Layout:
-        own = self.job.layout
-        if start.layout:
-            return Layout.from_json(start.layout, self.replicas)
-        return own if not start.step or own.method.one_sequence else Layout(self.in_sequence, own.groups)
+        return resume.layout_of(start, self.job.layout, self.in_sequence)
 
     def read_checkpoint(self, state: Any) -> Position:
-        """The position in `state`, in terms of this topology."""
-        position, own = checkpoint.read(state, self.pipeline), self.job.layout
-        then = self.layout_of(position)
-        if then == own:
-            return position
-        if then.method.by_user or own.method.by_user:
-            was = "in the one-process order"
-            if position.layout:
-                replicas, workers = map(sum, zip(*then.groups, strict=True))
-                was = f"on {workers} workers and {replicas} replicas, under {then.method.name}"
-            raise CheckpointError(
-                f"The checkpoint was made {was}. Under HINT and OFF it restores only on the same topology, "
-                f"not on {self.client.workers} workers and {self.replicas} replicas under {own.method.name}."
-            )
-        if not position.layout or then.moved is not None:
-            return position
-        return position._replace(step=0, layout=Layout(then.method, then.groups, position.step).to_json())
+        return resume.on_topology(checkpoint.read(state, self.pipeline), self.job.layout, self.in_sequence)

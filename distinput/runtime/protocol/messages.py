@@ -45,6 +45,7 @@ class Job:
     pads: bool
     reads_ahead: bool  # into the next epoch
     depth: int | None = None  # the most steps that a shard makes ahead, if not as many as fit
+    global_seed: int = 0
 
 
 class Order(NamedTuple):

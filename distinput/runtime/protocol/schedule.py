@@ -56,7 +56,8 @@ class Schedule:
         """From the driver's `copy`, which it has once the schedule has changed."""
         if copy:
             return pickle.loads(copy)
-        return cls({0: Position(0, job.seeds)}, job.readers * job.layout.routes[0].total)
+        start = Position(0, job.seeds, global_seed=job.global_seed)
+        return cls({0: start}, job.readers * job.layout.routes[0].total)
 
     def news(self) -> News:
         return News(self.version, self.begun, self.oldest, dict(self.stops))

@@ -161,19 +161,26 @@ def key_of(region: Region) -> str:
     return f"{region.slot}/{region.use}"
 
 
+def open_slot(path: str, name: str) -> Any:
+    """The slot's file, or `None` if /proc does not lead to it."""
+    try:
+        file = open(path, "rb", buffering=0)  # noqa: SIM115
+    except OSError:  # The worker has died, or is in another container.
+        return None
+    if name in os.readlink(f"/proc/self/fd/{file.fileno()}"):
+        return file
+    file.close()  # The worker has died, and its number gone to another process.
+    return None
+
+
 def open_region(region: Region, released: Callable[[], None]) -> Any:
     """The region's bytes, writable and private to the caller, or `None` if /proc does not lead to them.
 
     `released` is called once the slot is not needed any more.
     """
-    try:
-        file = open(region.path, "rb", buffering=0)  # noqa: SIM115
-    except OSError:  # The worker has died, or is in another container.
+    if (file := open_slot(region.path, region.slot)) is None:
         return None
     with file:
-        # The worker may have died, and its number gone to another process.
-        if region.slot not in os.readlink(f"/proc/self/fd/{file.fileno()}"):
-            return None
         if region.use and len(_mapped) < _MAX_MAPPED:
             memory = mmap.mmap(file.fileno(), region.size, access=mmap.ACCESS_COPY)
             _mapped[memory] = weakref.finalize(memory, released)

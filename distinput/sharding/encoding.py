@@ -1,0 +1,223 @@
+"""A block as arrays of plain data, from which another worker can take any rows and leave the rest alone.
+
+Rows that are alike become columns, which is many times quicker than a pickle for each. Either way a row
+comes back with the types that it had.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distinput import nest
+from distinput.pipeline.core import columns
+from distinput.pipeline.core.blocks import Concrete, Rows, Table
+from distinput.pipeline.core.columns import Index, as_selection
+from distinput.pipeline.core.origins import Origins, Place, nowhere
+from distinput.ragged import Ragged, offsets_of
+
+_LONG_CELL_BYTES = 64  # From here on, slicing each cell is quicker than indexing each byte.
+
+
+class Column(NamedTuple):
+    read: Callable[[Any, Index], Any]  # the values of some rows of `data`
+    data: Any  # an array, a `Ragged`, or a list of columns
+
+    def at(self, index: Index) -> Any:
+        return self.read(self.data, index)
+
+    def take(self, index: Index) -> "Column":
+        """Only these rows, for sending to another machine."""
+        data = self.data
+        if isinstance(data, list):
+            return Column(self.read, [column.take(index) for column in data])
+        if isinstance(data, Ragged) and data.values.nbytes > _LONG_CELL_BYTES * len(data):
+            return Column(self.read, _ragged([data.values[a:b] for a, b in _edges(data, index)]))
+        return Column(self.read, data[as_selection(index)])
+
+
+class Encoded(NamedTuple):
+    model: Rows | Table  # the block, without its elements
+    columns: list[Column]
+
+    @property
+    def is_numeric_table(self) -> bool:
+        return isinstance(self.model, Table) and all(each.read is columns.gather for each in self.columns)
+
+    def take(self, index: Index) -> "Encoded":
+        return Encoded(self.model, [column.take(index) for column in self.columns])
+
+    def table(self, leaves: Sequence[Any], index: Index, origins: Origins) -> Table:
+        assert isinstance(self.model, Table)
+        return Table(nest.map_leaves(leaves.__getitem__, self.model.data), index, origins)
+
+    def decode(self, index: Index, origins: Origins) -> Concrete:
+        if self.is_numeric_table:
+            return self.table([column.data for column in self.columns], index, origins)
+        values = [column.at(index) for column in self.columns]
+        if isinstance(self.model, Table):
+            return self.table(values, range(len(index)), origins)
+        return replace(self.model, items=values[0], origins=origins)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model: Any = self.model
+        if isinstance(model, Table):
+            return _table, (model.data, self.columns)
+        return _rows, (replace(model, origins=None), self.columns)  # type: ignore[arg-type]
+
+
+def _table(structure: Any, parts: list[Column]) -> Encoded:
+    return Encoded(Table(structure, range(0), nowhere(0)), parts)
+
+
+def _rows(model: Rows, parts: list[Column]) -> Encoded:
+    return Encoded(model, parts)
+
+
+def encode(block: Concrete) -> Encoded:
+    if isinstance(block, Table) and all(map(_is_flat, nest.leaves(block.data))):
+        whole = block.index == range(len(nest.leaves(block.data)[0])) if type(block.index) is range else False
+        data, numbers = block.data if whole else block.gathered(), iter(range(sys.maxsize))
+        return _table(nest.map_leaves(lambda _: next(numbers), data), list(map(_of_leaf, nest.leaves(data))))
+    rows = block.rows()
+    return _rows(replace(rows, items=[]), [_of_values(rows.items)])
+
+
+def _is_flat(leaf: Any) -> bool:
+    return not leaf.dtype.hasobject or (leaf.dtype == object and len(leaf.shape) == 1)
+
+
+def _of_leaf(leaf: Any) -> Column:
+    if leaf.dtype == object:
+        return Column(_objects, [_of_values(leaf.tolist())])
+    return Column(columns.gather, leaf if isinstance(leaf, Ragged) else np.ascontiguousarray(leaf))
+
+
+def _of_values(values: Sequence[Any]) -> Column:
+    first = values[0]
+    kind: Any = type(first) if len(set(map(type, values))) == 1 else object
+    if kind is str:
+        with suppress(UnicodeEncodeError):  # half a surrogate pair
+            return Column(_texts, _joined(list(map(str.encode, values))))
+    elif kind is bytes:
+        return Column(_blobs, _joined(values))
+    elif kind in (int, float, bool):
+        with suppress(OverflowError):
+            return Column(_numbers, np.array(values, kind))
+    elif issubclass(kind, np.generic) and first.dtype.kind in "biufc":
+        return Column(_scalars, np.array(values, kind))
+    elif kind is np.ndarray:
+        alike = len({(each.dtype, each.ndim, each.shape[1:]) for each in values}) == 1
+        if alike and first.ndim and columns.is_numeric(first):
+            return Column(_arrays, _ragged(values))
+    elif kind is tuple and first and len(set(map(len, values))) == 1:
+        return Column(_tuples, list(map(_of_values, zip(*values, strict=True))))
+    elif kind is dict and first and len(set(map(tuple, values))) == 1:
+        fields = zip(*map(dict.values, values), strict=True)
+        return Column(partial(_dicts, tuple(first)), list(map(_of_values, fields)))
+    pickler = _RowPickler()
+    pickles = list(map(pickler.dumps, values))
+    return Column(partial(_unpickled, pickler.common), _joined(pickles))
+
+
+def _joined(blobs: Sequence[bytes]) -> Ragged:
+    return Ragged(np.frombuffer(b"".join(blobs), np.uint8), _offsets(blobs))
+
+
+def _ragged(arrays: Sequence[np.ndarray]) -> Ragged:
+    return Ragged(np.concatenate(arrays), _offsets(arrays))
+
+
+def _offsets(cells: Sequence[Any]) -> np.ndarray:
+    return offsets_of(np.fromiter(map(len, cells), np.int64, len(cells)))
+
+
+def _edges(cells: Ragged, index: Index) -> Iterator[tuple[int, int]]:
+    rows = as_selection(index)
+    return zip(cells.offsets[:-1][rows].tolist(), cells.offsets[1:][rows].tolist(), strict=True)
+
+
+def _blobs(cells: Ragged, index: Index) -> list[bytes]:
+    memory = cells.values.data
+    return [memory[start:stop].tobytes() for start, stop in _edges(cells, index)]
+
+
+def _texts(cells: Ragged, index: Index) -> list[str]:
+    return list(map(bytes.decode, _blobs(cells, index)))
+
+
+def _numbers(array: np.ndarray, index: Index) -> list[Any]:
+    return array[as_selection(index)].tolist()
+
+
+def _scalars(array: np.ndarray, index: Index) -> list[Any]:
+    return list(array[as_selection(index)])
+
+
+def _arrays(cells: Ragged, index: Index) -> list[np.ndarray]:
+    return [cells.values[start:stop].copy() for start, stop in _edges(cells, index)]
+
+
+def _objects(inner: list[Column], index: Index) -> np.ndarray:
+    return columns.objects(inner[0].at(index))
+
+
+def _tuples(fields: list[Column], index: Index) -> list[tuple[Any, ...]]:
+    return list(zip(*(field.at(index) for field in fields), strict=True))
+
+
+def _dicts(keys: tuple[Any, ...], fields: list[Column], index: Index) -> list[dict[Any, Any]]:
+    return [dict(zip(keys, row, strict=True)) for row in _tuples(fields, index)]
+
+
+def _unpickled(common: list[Any], cells: Ragged, index: Index) -> list[Any]:
+    blobs = _blobs(cells, index)
+    return (
+        [_RowUnpickler(blob, common).load() for blob in blobs] if common else list(map(pickle.loads, blobs))
+    )
+
+
+def _common(number: int) -> None:
+    """Stands for an entry of the column's `common` objects."""
+
+
+class _RowPickler(pickle.Pickler):
+    """Leaves classes and functions to the column, since a script's own must be sent whole."""
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
+        self.common: list[Any] = []
+        self._numbers: dict[int, int] = {}
+
+    def dumps(self, value: Any) -> bytes:
+        self._stream.seek(0)
+        self._stream.truncate()
+        self.clear_memo()
+        self.dump(value)
+        return self._stream.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType | Place) and value is not _common:
+            if (number := self._numbers.setdefault(id(value), len(self.common))) == len(self.common):
+                self.common.append(value)
+            return _common, (number,)
+        return NotImplemented
+
+
+class _RowUnpickler(pickle.Unpickler):
+    def __init__(self, blob: bytes, common: list[Any]):
+        super().__init__(io.BytesIO(blob))
+        self._common = common
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _common.__name__):
+            return self._common.__getitem__
+        return super().find_class(module, name)
