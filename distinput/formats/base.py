@@ -13,6 +13,8 @@ from distinput.errors import DataError
 from distinput.formats.io.files import File
 from distinput.nest import Nest
 
+PROBE_BYTES = 1 << 12
+
 
 class Records(NamedTuple):
     """Consecutive records of one file; at least one.
@@ -82,6 +84,7 @@ class Format(ABC):
     aligns_exactly = False  # whether `align` always finds a true boundary, and not just a likely one
     parses = True  # whether reading is work enough to be worth dividing between cuts that are guessed
     block_bytes = 1 << 20  # about how much `read` holds at once; less in a copy that reads beside many others
+    _look_back = 1
 
     def prepare(self, files: tuple[File, ...]) -> None:  # noqa: B027
         """Settle what all files must share, such as the schema, so that every worker agrees on it.
@@ -109,6 +112,10 @@ class Format(ABC):
         """The runs that `file` is stored in, if it has such. Reads nothing: `prepare` has found them."""
         return None
 
+    def guess(self, file: File, byte: int) -> int:
+        """Like `align`, but quick, for a caller that has each cut proven by the `read` that ends there."""
+        return self.align(file, byte)
+
     def boundary(self, file: File, byte: int) -> int:
         """Like `align`, but proven, if need be by walking the file from its start."""
         return self.align(file, byte)
@@ -118,7 +125,9 @@ class Format(ABC):
 
         `start` and `stop` are as for `read`, or are bytes that are yet to be aligned. It never waits.
         """
-        return file.expect([(start, stop)])
+        # Finding a boundary looks a little before a byte, and on to the end of its record.
+        end = stop and stop + max(PROBE_BYTES, (stop - start) // 16)
+        return file.expect([(start - self._look_back, end)])
 
     def pieces(self, file: File) -> float:
         """How many readers `file` can keep busy."""

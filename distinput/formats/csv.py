@@ -15,11 +15,11 @@ import pyarrow.csv
 
 from distinput.errors import check_int
 from distinput.formats import csv_cells
-from distinput.formats.base import BadRecord, Misread, Records, suppress_damage
+from distinput.formats.base import PROBE_BYTES, BadRecord, Misread, Records, suppress_damage
 from distinput.formats.csv_quotes import QUOTE_HINT, Quotes
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
-from distinput.formats.lines import MAX_RECORD_BYTES, PROBE_BYTES, Chunk, LineFormat, decode, line_ends
+from distinput.formats.lines import MAX_RECORD_BYTES, Chunk, LineFormat, decode, line_ends
 from distinput.formats.tables import TableFormat, check_names, for_each_file, spread
 
 SAMPLE_BYTES = 8 << 20
@@ -104,6 +104,8 @@ class CsvFormat(TableFormat, LineFormat):
     def align(self, file: File, byte: int) -> int:
         if not 0 < byte < file.size or self.schema is None:
             return 0 if byte <= 0 else file.size
+        if self.quote is None:
+            return self._line_end(file, byte)
         # A stretch without quotes proves nothing, so past `reach` it is taken to be outside any field.
         # The reader of the range before the cut finds out if that was wrong.
         reach = MAX_RECORD_BYTES if self._has_quoted_lines else min(max(file.size >> 7, 1 << 14), 1 << 20)
@@ -114,6 +116,9 @@ class CsvFormat(TableFormat, LineFormat):
                     return end
                 back = min(back * 8, reach + PROBE_BYTES) if back <= reach else back * 8
         return file.size
+
+    def guess(self, file: File, byte: int) -> int:
+        return self.align(file, byte) if self._has_quoted_lines else self._line_end(file, byte)
 
     def boundary(self, file: File, byte: int) -> int:
         if not 0 < byte < file.size or self.schema is None:
@@ -130,6 +135,15 @@ class CsvFormat(TableFormat, LineFormat):
             self._check_columns(header.columns, self.schema.names, header.position)
             for chunk in self._rows(file, max(start, header.body), stop):
                 yield from isolate(partial(self._convert, header, self.schema, chunk), chunk.positions)
+
+    def _line_end(self, file: File, byte: int) -> int:
+        """The first from `byte` on, below the header."""
+        if byte <= 0:
+            return 0
+        with suppress(BadRecord):  # the reader meets it too, and reports it
+            if self.schema is not None and (header := self._header(file)):
+                return max(header.body, LineFormat.align(self, file, byte))
+        return file.size
 
     def _end_seen_from(self, file: File, byte: int, back: int, body: int, reach: int) -> int | None:
         """The first record boundary from `byte` on, unless that depends on more than `back` bytes before."""
@@ -290,7 +304,7 @@ class CsvFormat(TableFormat, LineFormat):
                 self._check_columns(header.columns, names)
                 for chunk in self._rows(file, header.body, None):
                     if chunk.data.count(b"\n") > len(self._record_ends(chunk.data)):
-                        self._has_quoted_lines = True
+                        self._has_quoted_lines, self._look_back = True, PROBE_BYTES + 1
                     for part in isolate(partial(self._cells, header, names, chunk), chunk.positions):
                         if isinstance(part, Records):
                             yield part.data

@@ -14,13 +14,13 @@ import pyarrow.json
 
 from distinput.formats import json_array
 from distinput.formats.arrow import ANY, columns_of, parts
-from distinput.formats.base import BadRecord, Records, suppress_damage
+from distinput.formats.base import PROBE_BYTES, BadRecord, Records, suppress_damage
 from distinput.formats.framing import describe_record
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.json_array import BLANK
 from distinput.formats.json_cells import Conformer, TypeChooser, parsed_type
-from distinput.formats.lines import PROBE_BYTES, Chunk, LineFormat, decode
+from distinput.formats.lines import Chunk, LineFormat, decode
 from distinput.formats.tables import TableFormat, for_each_file, spread
 from distinput.nest import Nest
 

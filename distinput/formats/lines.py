@@ -15,7 +15,6 @@ from distinput.formats.kinds import check_file, check_kind, naming_other_kinds
 
 MAX_RECORD_BYTES = 64 << 20
 _SCAN_BYTES = 1 << 20
-PROBE_BYTES = 1 << 12
 NEWLINE = ord("\n")
 
 

@@ -56,6 +56,10 @@ class TFRecordFormat(Format):
             # The search moves on only past damage, which the reader of the range before will report.
             return boundary if next(offsets, None) else _FRAMING.search(file, stream, boundary)
 
+    def guess(self, file: File, byte: int) -> int:
+        with open_unbuffered(file) as stream:
+            return _FRAMING.search(file, stream, byte) if byte > 0 else 0
+
     def boundary(self, file: File, byte: int) -> int:
         if not 0 < byte < file.size:
             return 0 if byte <= 0 else file.size

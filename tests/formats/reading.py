@@ -109,7 +109,7 @@ def quarters(form, content):
     with mock.patch.object(MemoryFileSystem, "cat_file", fetch):
         for worker in range(4):
             fetched.clear()
-            start, stop = (form.align(file, file.size * part // 4) for part in (worker, worker + 1))
+            start, stop = (form.guess(file, file.size * part // 4) for part in (worker, worker + 1))
             counts.append(sum(len(block.positions) for block in form.read(file, start, stop)))
             shares.append(sum(fetched) / file.size)
     MemoryFileSystem().rm(path)

@@ -122,6 +122,14 @@ def test_each_of_four_workers_reads_a_quarter(kind, tmp_path, count, size):
     assert total == count
 
 
+def test_guesses_read_little_beyond_the_next_record(tmp_path):
+    form, stored = TFRecordFormat(), save(tmp_path / "file", frames(noise(3000, 3000)))
+    file = CountedFile(stored.path, stored.size)
+    cuts = [form.guess(file, file.size * part // 8) for part in range(9)]
+    assert sum(file.counts) < file.size / 50
+    assert cuts == [form.boundary(stored, file.size * part // 8) for part in range(9)]
+
+
 def test_a_remote_file_is_cut_like_a_local_one(kind, tmp_path):
     data = kind.write(noise(300, 2000))
     url = f"memory://{tmp_path.name}/file"
