@@ -179,6 +179,13 @@ CASES = {
         lambda x: Dataset.sample_from_datasets([vectors(x), vectors(x)]).batch(BATCH),
         lambda x: loops.mixed(x.vectors, x.vectors),
     ),
+    "sample_from_datasets, by size": Case(
+        FEW,
+        lambda x: Dataset.sample_from_datasets({"a": tokens(x), "b": tokens(x)}, size=len).padded_batch(
+            BATCH
+        ),
+        lambda x: map(pad, groups(loops.balanced(x.tokens, x.tokens))),
+    ),
     # Functions
     "map": Case(
         FEW, lambda x: vectors(x).map(double).batch(BATCH), lambda x: stacked(map(double, x.vectors))
@@ -269,6 +276,9 @@ CASES = {
     "batch, collate_fn": Case(
         SOME, lambda x: tokens(x).batch(BATCH, collate_fn=pad), lambda x: map(pad, slices(x.tokens))
     ),
+    "batch_by_size": Case(
+        SOME, lambda x: tokens(x).batch_by_size(len, 8192), lambda x: loops.within_budget(x.tokens, 8192)
+    ),
     "padded_batch": Case(
         FEW,
         lambda x: Dataset.from_tensor_slices(x.strings).map(tokenize).padded_batch(BATCH),
@@ -298,5 +308,11 @@ CASES = {
         lambda x: tokens(x).pack(512).batch(64),
         lambda x: loops.packed(x.tokens, 512, 64),
         lambda batch: checksum(batch["values"]),
+    ),
+    "pack, whole examples": Case(
+        FEW,
+        lambda x: Dataset.from_sequence(x.labelled_tokens).pack(512, split=False).batch(64),
+        lambda x: loops.packed_whole(x.labelled_tokens, 512, 64),
+        lambda batch: checksum(batch["ids"]) + checksum(batch["labels"]),
     ),
 }
