@@ -153,6 +153,13 @@ def test_files_as_cameras_and_editors_save_them():
         assert_close(center_crop(variant, 40), center_crop(data, 40), 0)
 
 
+@pytest.mark.parametrize("sampling", [0x12, 0x14, 0x31, 0x41, 0x42])
+def test_rare_colour_samplings(sampling):
+    data = bytearray(noise())
+    data[data.index(b"\xff\xc0") + 11] = sampling
+    assert_close(decode(data), by_pillow(data), 0)
+
+
 def test_sixteen_bits_are_scaled_and_a_palettes_alpha_is_dropped():
     deep = encode(Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)), "PNG")
     assert decode(deep).tolist() == [[[0] * 3, [128] * 3, [255] * 3]]
@@ -178,6 +185,18 @@ def test_overwritten_bytes_give_an_image_or_a_value_error(kind, at, junk):
     except ValueError:
         return
     assert crop.shape == (8, 8, 3)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "jpeg, progressive"])
+def test_a_warning_of_the_decoder_hides_no_error(kind):
+    data = bytearray(noise(kind=kind))
+    data[data.index(b"JFIF") + 5] = 9  # an unknown version
+    assert_close(center_crop(data, 10), center_crop(noise(kind=kind), 10), 0)
+    data[data.rindex(b"\xff\xda") + 6] = 0x33  # Huffman tables that the file lacks
+    for version in 9, 1:
+        data[data.index(b"JFIF") + 5] = version
+        with pytest.raises(ValueError, match="damaged"):
+            center_crop(data, 10)
 
 
 def test_a_damaged_image_is_one_bad_record():

@@ -16,7 +16,8 @@ Encoded = bytes | bytearray | memoryview | np.ndarray
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
-_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
+_FRAME_MARKERS = (0xFFC0, 0xFFC1)  # baseline and extended, but not progressive
+_SCAN_MARKER, _ALL_FREQUENCIES = 0xFFDA, bytes([0, 63, 0])
 _FRAME = struct.Struct(">HHBHHB")  # marker, length, bits, height, width, channels
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels, and may be a decompression bomb"
 
@@ -44,7 +45,7 @@ class AnyImage:
 
 
 class PlainJpeg:
-    """A whole grey or colour JPEG, which simplejpeg decodes straight into an array."""
+    """A whole grey or colour JPEG of one scan, whose decoding can stop at any row."""
 
     def __init__(self, data: bytes, frame_at: int):
         self._data, self._height_at = data, frame_at + 5
@@ -57,8 +58,10 @@ class PlainJpeg:
         struct.pack_into(">H", top, self._height_at, rows)
         width, height = math.ceil(self.width / reduction), math.ceil(rows / reduction)
         try:
+            # The rows left over draw a warning. An earlier warning would hide an error, so none is let pass.
+            simplejpeg.decode_jpeg_header(top, strict=True)
             return simplejpeg.decode_jpeg(top, min_width=width, min_height=height, strict=False), reduction
-        except ValueError:  # Pillow reads some rare layouts that simplejpeg refuses.
+        except (ValueError, KeyError):  # Pillow reads some rare layouts that simplejpeg has no name for.
             return AnyImage(self._data).pixels(rows, reduction)
 
 
@@ -78,14 +81,18 @@ def _plain_frame(data: bytes) -> int | None:
     """Where a plain JPEG's frame header is. A file that may have been cut short is not plain."""
     if not (data.startswith(_START_OF_IMAGE) and data.endswith(_END_OF_IMAGE)):
         return None
-    at = len(_START_OF_IMAGE)
+    at, frame_at, frame_channels = len(_START_OF_IMAGE), None, 0
     while at + _FRAME.size <= len(data):
         marker, length, bits, height, width, channels = _FRAME.unpack_from(data, at)
-        if marker in _FRAME_MARKERS:
-            return at if bits == 8 and height and width and channels in (1, 3) else None
-        if not 0xFFC0 <= marker < 0xFFFF:
+        end = at + 2 + length
+        if marker == _SCAN_MARKER:
+            is_only_scan = data[at + 4] == frame_channels and data.endswith(_ALL_FREQUENCIES, at, end)
+            return frame_at if is_only_scan else None
+        if marker in _FRAME_MARKERS and bits == 8 and height and width and channels in (1, 3):
+            frame_at, frame_channels = at, channels
+        elif not 0xFFC0 <= marker < 0xFFFF:
             break
-        at += 2 + length
+        at = end
     return None
 
 
