@@ -12,6 +12,7 @@ from itertools import count, islice
 import numpy as np
 import pytest
 
+from distinput import Dataset
 from distinput.errors import CheckpointError, DataError, StallError
 from distinput.frameworks import DeviceBatches, read_ahead, to_jax, to_torch
 from distinput.progress_bar import progress
@@ -438,6 +439,14 @@ def test_epochs_and_length_are_the_sources(torch):
     batches.load_state_dict(at(7, 1))
     batches.set_epoch(batches.epoch)
     assert numbers(batches) == [701, 702]
+
+
+def test_a_state_loads_into_another_batch_size_if_not_strict(torch):
+    batches = to_torch(Dataset.range(8).batch(2))
+    next(iter(batches))
+    resumed = to_torch(Dataset.range(8).batch(3))
+    resumed.load_state_dict(batches.state_dict(), strict=False)
+    assert [batch.tolist() for batch in resumed] == [[2, 3, 4], [5, 6, 7]]
 
 
 def test_close_ends_the_thread_and_the_source(torch):

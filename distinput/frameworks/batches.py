@@ -34,13 +34,13 @@ class DeviceBatches:
             return self._source.state_dict()
         return (self._reader or self._next_reader()).state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Any, **options: Any) -> None:
         """End the present iterator. The next `iter()` carries on from `state`."""
         if self._borrowed or not hasattr(self._source, "load_state_dict"):
-            self._next_reader().load_state_dict(state)
+            self._next_reader().load_state_dict(state, **options)
         else:
             self._drop_reader()
-            self._source.load_state_dict(state)
+            self._source.load_state_dict(state, **options)
 
     @property
     def epoch(self) -> int:
@@ -122,8 +122,8 @@ class DeviceIterator:
         """The source's state as of the last batch yielded, however many were read ahead."""
         return self._reader.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Any, **options: Any) -> None:
         """Drop what was read ahead, and carry on from `state`."""
         if not self.close.alive:
             raise ValueError("This iterator was ended. Load the state into a new one.")
-        self._reader.load_state_dict(state)
+        self._reader.load_state_dict(state, **options)

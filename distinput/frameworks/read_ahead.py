@@ -72,11 +72,11 @@ class ReadAhead:
         self._require("state_dict", self._state is not None)
         return deepcopy(self._state)
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Any, **options: Any) -> None:
         self._require("load_state_dict", hasattr(self._stateful, "load_state_dict"))
         self.pause()
         self._join()
-        self._stateful.load_state_dict(state)
+        self._stateful.load_state_dict(state, **options)
         self._reads, self._taken = SimpleQueue(), []
         self._state = self._snapshot()
         self.exhausted = False

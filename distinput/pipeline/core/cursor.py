@@ -125,14 +125,6 @@ class Cursor:
         return skipping(((run[0][0], join([block for _, block in run])) for run in runs), skip)
 
 
-class ForcedCursor(Cursor):
-    """A cursor whose elements are computed once, however often they are looked at."""
-
-    @staticmethod
-    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
-        return forced(node, context, mark)
-
-
 def skipping(blocks: Blocks, skip: int) -> Iterator[tuple[Mark, Block]]:
     """The blocks without the first `skip` elements."""
     for state, block in blocks:

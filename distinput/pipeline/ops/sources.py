@@ -89,7 +89,7 @@ class Indexed(Block):
     def __init__(self, source: Indexable, index: Index, origins: Origins, caller: Caller):
         self._source = source
         self._index = index
-        self._caller = Caller(source, Context(caller)) if isinstance(caller, Meter) else caller
+        self._caller = caller
         self.origins = origins
 
     def __len__(self) -> int:
