@@ -12,6 +12,7 @@ from block_sizes import odd_blocks, outcomes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pipelines import plain
+from simulation import Simulation
 
 import distinput as di
 from distinput.pipeline import progress
@@ -19,6 +20,7 @@ from distinput.pipeline.core import checkpoint
 
 D = di.Dataset
 block_seeds = st.integers(0, 10**6)
+topologies = st.sampled_from([(1, 1), (2, 2), (4, 2), (5, 3)])  # replicas and workers
 BROKEN = -1  # in place of a length: making this element fails
 
 
@@ -75,6 +77,47 @@ def test_neither_block_sizes_nor_a_resume_change_anything(name, lengths, size, w
         for done, state in list(states.items())[:: len(states) // 6 + 1]:
             iterator.load_state_dict(json.loads(json.dumps(state)))
             assert list(outcomes(iterator)) == expected[done:]
+
+
+def unpadded(batches):
+    """Each row's tokens, since a replica's padding may be narrower."""
+    return [[token for token in row if token] for batch in batches if batch for row in batch["ids"].tolist()]
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "windows"])
+@given(any_lengths, st.integers(1, 12), st.integers(1, 9), topologies, topologies, block_seeds)
+@settings(max_examples=8)
+def test_any_topology_has_the_batches_of_one_process(name, lengths, size, window, first, second, seed):
+    dataset = OPERATIONS[name](chats(lengths), size, window).ignore_errors(999)
+    dataset = dataset if name in ("budget", "buckets") else dataset.padded_batch(3)
+    expected = [unpadded([batch]) for batch in dataset]
+    with odd_blocks(seed):
+        steps = list(Simulation(dataset, *first, seed).steps())
+        assert [unpadded(step.values) for step in steps] == expected
+        if steps:
+            done = seed % len(steps)
+            rest = Simulation(dataset, *second, seed).steps(steps[done].state)
+            assert [unpadded(step.values) for step in rest] == expected[done + 1 :]
+
+
+def test_workers_fetch_only_the_tokens_of_their_packs():
+    books = D.range(6).map(lambda number: np.arange(20_000) + number)
+    dataset = books.pack(500).shuffle(100, seed=0).batch(4)
+    simulation = Simulation(dataset, 2, 2, machine=1)
+    found = np.concatenate([value["values"] for value in simulation.values()])
+    np.testing.assert_array_equal(found, np.concatenate([batch["values"] for batch in dataset]))
+    assert simulation.counts["fetched bytes"] < found.nbytes
+
+
+def test_workers_make_the_windows_of_one_process_and_call_a_function_once_an_element():
+    calls = []
+    dataset = (
+        D.range(50).map(lambda x: calls.append(x) or x).window(5, 2, drop_remainder=True).shuffle().batch(4)
+    )
+    expected = [batch.tolist() for batch in dataset]
+    assert calls == list(range(50))
+    assert [np.concatenate(step.values).tolist() for step in Simulation(dataset, 3, 3).steps()] == expected
+    assert sorted(calls[50:]) == list(range(50))
 
 
 def best_fit(sequences, room):
@@ -136,7 +179,7 @@ def test_a_pack_has_the_dtype_of_its_own_sequences(seed):
         ([{"positions": [1]}], lambda d: d.pack(4), "adds itself"),
         ([{"x": [1]}, {"y": [1]}], lambda d: d.pack(4), "Structures differ"),
         ([{"x": [1]}], lambda d: d.pack(1, padding_values={"y": 1}), "padding_values does not match"),
-        ([np.ones(1, "u2")], lambda d: d.pack(1, padding_values=-100), "does not fit uint16"),
+        ([np.ones(1, "u2")], lambda d: d.pack(2, padding_values=-100), "does not fit uint16"),
         ([[1], [1] * 5], lambda d: d.pack(4, split=False), "row 1: A sequence of 5 does not fit"),
         ([[1], [1] * 5], lambda d: d.batch_by_size(len, 4), "row 1: A size of 5 is more than max_total=4"),
         ([[1]], lambda d: d.batch_by_size(str, 4), "must be a number"),
@@ -172,12 +215,6 @@ def test_shuffled_windows_of_a_memory_map_take_no_room(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
-
-
-def test_overlapping_windows_call_a_function_once_an_element():
-    calls = []
-    windows = list(D.range(50).map(lambda x: calls.append(x) or x).window(5, 1).shuffle())
-    assert len(windows) == 50 and calls == list(range(50))
 
 
 def test_weights_by_size_are_shares_of_the_size():

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from itertools import islice
@@ -68,24 +67,6 @@ def write(pipeline: str, at: Position) -> dict[str, Any]:
     )
     # One string, because torch.distributed.checkpoint loads only keys that it has been shown.
     return {"version": VERSION, "state": f'{body}"check":{zlib.crc32(body.encode())}}}'}
-
-
-class Draft:
-    def __init__(self, pipeline: str, position: Position, *_: Any):
-        self.pipeline, self.position = pipeline, position
-
-
-NO_DRAFT = Draft("[]", Position(0, ()))
-
-
-class Saveable(ABC):
-    def state_dict(self) -> dict[str, Any]:
-        """The checkpoint as of the last value yielded: small JSON-able data that holds for all replicas."""
-        draft = self._new_draft()
-        return write(draft.pipeline, draft.position)
-
-    @abstractmethod
-    def _new_draft(self) -> Draft: ...
 
 
 class Mismatch(CheckpointError):

@@ -12,7 +12,7 @@ from distinput.pipeline.core.calls import call_each
 from distinput.pipeline.core.cursor import Cursor, Mark
 from distinput.pipeline.core.node import Blocks, Context, Node
 from distinput.pipeline.core.origins import Failure
-from distinput.pipeline.core.tasks import Work, computed
+from distinput.pipeline.core.tasks import Computed, Work, computed
 
 # Given the sizes of some elements, none of which is a failure: a block with an element for each group
 # of them, and the number of one member of each group.
@@ -23,24 +23,24 @@ class SizedCursor(Cursor):
     """A cursor over computed elements. The facts of `work` are their sizes, with 0 for a failure."""
 
     def __init__(self, node: Node, context: Context, mark: Mark | None, work: Work):
-        self._work = work
         self._sizes: list[np.ndarray] = []
-        super().__init__(node, context, mark)
+        self._start(_noting_sizes(computed(node, context, mark, work), self._sizes), mark)
 
     def sizes(self) -> np.ndarray:
         """Of all the elements at hand, of which there must have been one."""
         if len(self._sizes) > 1:
-            self._sizes = [np.concatenate(self._sizes)]
+            self._sizes[:] = [np.concatenate(self._sizes)]
         return self._sizes[0]
 
     def advance(self, count: int) -> None:
-        self._sizes = [self.sizes()[count:]]
+        self._sizes[:] = [self.sizes()[count:]]
         super().advance(count)
 
-    def _read(self, node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:  # type: ignore[override]
-        for start, block, sizes in computed(node, context, mark, self._work):
-            self._sizes.append(sizes)
-            yield start, block
+
+def _noting_sizes(blocks: Iterator[Computed], noted: list[np.ndarray]) -> Iterator[tuple[Mark, Block]]:
+    for mark, block, sizes in blocks:
+        noted.append(sizes)
+        yield mark, block
 
 
 def in_windows(cursor: SizedCursor, window: int, group: Group) -> Blocks:

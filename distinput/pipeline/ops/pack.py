@@ -194,11 +194,14 @@ class Packed(Block):
         fields = {name: columns.as_ragged(column).values for name, column in pieces.gathered().items()}
         added = {
             "segment_ids": spans(np.ones_like(counts), counts).astype(np.int32).repeat(lengths),
-            "positions": spans(np.zeros_like(lengths), lengths).astype(np.int32),
+            "positions": np.arange(offsets[-1], dtype=np.int32)
+            - offsets[:-1].astype(np.int32).repeat(lengths),
         }
         pad = Pad(None, self._node.padding_values, exact=True, width=self._node.length)
 
         def padded(tokens: np.ndarray, option: Any) -> np.ndarray:
+            if len(tokens) == len(counts) * self._node.length:
+                return tokens.reshape(len(counts), -1)
             packs = Ragged(tokens, offsets[bounds])
             [rows] = pad.many(packs, range(len(packs)), np.array([0, len(packs)]), option).batches()
             return rows

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -13,8 +12,8 @@ from distinput.nest import Nest
 from distinput.pipeline.core.batches import Batched, Batcher
 from distinput.pipeline.core.blocks import Block, Concrete
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
-from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, Mark
-from distinput.pipeline.core.node import Blocks, Context, Node, Size, State
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor
+from distinput.pipeline.core.node import Blocks, Context, Size, State
 from distinput.pipeline.core.tasks import computed
 from distinput.pipeline.ops.grouping import Grouping
 from distinput.ragged import offsets_of, spans
@@ -32,8 +31,11 @@ class Window(Grouping):
 
     def run(self, context: Context, state: State) -> Blocks:
         # Windows may overlap, so a function must have run before its results are picked.
-        kind = _ComputedCursor if any(node.calls_user for node in self.input.walk()) else Cursor
-        cursor = kind(self.input, self.upstream(context), state)
+        if any(node.calls_user for node in self.input.walk()):
+            blocks = computed(self.input, self.upstream(context), state)
+            cursor = Cursor.over((mark, block) for mark, block, _ in blocks)
+        else:
+            cursor = Cursor(self.input, self.upstream(context), state)
         batcher = Batcher("window", self.collate, context.meter)
         span = (self.length - 1) * self.stride + 1
         reach = max(span, self.shift)
@@ -78,12 +80,6 @@ class Window(Grouping):
             return rows
         last = (self.length - 1) * self.stride if self.drop_remainder else 0
         return len(range(0, int(rows) - last, self.shift))
-
-
-class _ComputedCursor(Cursor):
-    @staticmethod
-    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
-        return ((start, block) for start, block, _ in computed(node, context, mark))
 
 
 class Windows(Block):
