@@ -6,6 +6,7 @@ steps that batch them. Every pipeline is finite, and raises nothing.
 Unseeded steps draw new seeds in each `build`, so compare like with like: one built dataset, one epoch.
 """
 
+import gzip
 import hashlib
 import os
 from collections import Counter
@@ -13,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from file_formats import FORMATS
 from hypothesis import strategies as st
 
 import distinput as di
@@ -82,13 +84,48 @@ def write_files(folder, sizes):
     return list(map(str, paths))
 
 
+def converted(paths, suffix, write):
+    """For each text file, another that holds `write(its lines)`."""
+    for path in map(Path, paths):
+        if not (other := path.with_suffix(f".{suffix}")).exists():
+            (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(write(path.read_text().split()))
+            draft.replace(other)
+        yield other
+
+
+def read_format(name, paths):
+    write, text_of = FORMATS[name]
+    return getattr(D, f"from_{name}")(list(converted(paths, name, write))).map(text_of).map(int)
+
+
+def read_gzip(paths):
+    return read_numbers(list(converted(paths, "gz", lambda lines: gzip.compress("\n".join(lines).encode()))))
+
+
+def read_tokens(paths):
+    files = converted(paths, "bin", lambda lines: np.array(lines, np.int64).tobytes())
+    return D.from_tokens(list(files), 1, dtype="int64").map(np.sum)
+
+
+def size_of_file(file):
+    return len(file["bytes"])
+
+
 _SOURCES = {
     "range": D.range,
     "slices": lambda count: D.from_tensor_slices(np.arange(count)),
     "sequence": lambda count: D.from_sequence(list(range(count))),
     "generator": lambda count: D.from_generator(partial(count_to, count)),
 }
-_FILE_SOURCES = {"text": read_numbers, "listing": lambda paths: D.list_files(paths).flat_map(read_numbers)}
+_FILE_SOURCES = {
+    "text": read_numbers,
+    "listing": lambda paths: D.list_files(paths).flat_map(read_numbers),
+    "interleaved listing": lambda paths: D.list_files(paths).interleave(read_numbers, 2),
+    "gzip": read_gzip,
+    "token files": read_tokens,
+    "whole files": lambda paths: D.from_files(paths).map(size_of_file),
+    **{name: partial(read_format, name) for name in FORMATS if name != "text"},
+}
 _STEPS = {
     "map": lambda d, threads: d.map(affine, num_parallel_calls=threads),
     "vector_map": lambda d: d.map(affine, vectorized=True),
@@ -105,6 +142,9 @@ _STEPS = {
     "records": lambda d: d.map(as_record),
     "tokens": lambda d: d.map(tokens),
     "batch_map": lambda d, vectorized: d.map(same, vectorized=vectorized),
+    "collate": lambda d, size: d.batch(size, collate_fn=np.array),
+    "whole packs": lambda d, length, window: d.pack(length, split=False, window=window),
+    "by size": lambda d, total, window: d.batch_by_size(len, total, window=window),
     "bucket": lambda d, sizes, drop: d.bucket_by_sequence_length(len, [3], sizes, drop_remainder=drop),
 }
 _JOINS = {
@@ -155,6 +195,14 @@ def plain(value):
     if isinstance(value, np.ndarray | np.generic):
         return (str(value.dtype), value.shape, value.tolist())
     return value
+
+
+def rows_of(batch):
+    """Each row as plain data, without its padding."""
+    if isinstance(batch, dict):
+        return [list(row) for row in zip(*map(rows_of, batch.values()), strict=True)]
+    rows = [np.asarray(row).tolist() for row in batch]
+    return [[x for x in row if x] if isinstance(row, list) else row for row in rows]
 
 
 def _step(name, *arguments):
@@ -226,6 +274,9 @@ def batchings():
         st.tuples(as_tokens, _step("padded_batch", size)),
         st.tuples(as_tokens, _step("ragged_batch", size)),
         st.tuples(as_tokens, _step("bucket", st.tuples(size, size), _flags)),
+        st.tuples(_step("collate", size)),
+        st.tuples(as_tokens, _step("by size", st.integers(5, 30), size)),
+        st.tuples(as_tokens, _step("whole packs", st.integers(5, 9), size), _step("batch", size)),
         st.tuples(as_tokens, _step("pack", st.integers(1, 9)), _step("batch", size)),
     )
 

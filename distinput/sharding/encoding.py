@@ -20,7 +20,7 @@ from distinput import nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table
 from distinput.pipeline.core.columns import Index, as_selection
-from distinput.pipeline.core.origins import Origins, Place, nowhere
+from distinput.pipeline.core.origins import Loss, Origins, Place, nowhere
 from distinput.ragged import Ragged, offsets_of
 
 _LONG_CELL_BYTES = 64  # From here on, slicing each cell is quicker than indexing each byte.
@@ -82,6 +82,25 @@ def _rows(model: Rows, parts: list[Column]) -> Encoded:
 
 
 def encode(block: Concrete) -> Encoded:
+    """An element that cannot be pickled becomes a failure."""
+    try:
+        return _encode(block)
+    except Exception:  # A class's own pickling may raise anything.
+        rows = block.rows()
+        items = [_if_portable(item, position, rows.origins) for position, item in enumerate(rows.items)]
+        return _encode(replace(rows, items=items, failed=True))
+
+
+def _if_portable(item: Any, position: int, origins: Origins) -> Any:
+    try:
+        _RowPickler().dumps(item)
+    except Exception as error:
+        cause = f"Elements pass between workers here, so they must be picklable. {error}"
+        return replace(origins.failure(position, "distribute_dataset", cause), loss=Loss.UNKNOWN)
+    return item
+
+
+def _encode(block: Concrete) -> Encoded:
     if isinstance(block, Table) and all(map(_is_flat, nest.leaves(block.data))):
         whole = block.index == range(len(nest.leaves(block.data)[0])) if type(block.index) is range else False
         data, numbers = block.data if whole else block.gathered(), iter(range(sys.maxsize))

@@ -43,7 +43,8 @@ def obstacles(node: Node, workers: int) -> list[str]:
 def division(node: Node, workers: int, endless: bool = False) -> list[str]:
     """How a plan that `by_shares` made is divided."""
     if isinstance(node, Files):
-        unit = "runs of bytes, cut between records" if any(map(node.can_cut, node.files)) else "whole files"
+        is_cut = any(map(node.can_cut if len(node.files) < workers else node.can_divide, node.files))
+        unit = "runs of bytes, cut between records" if is_cut else "whole files"
         return [f"{node.describe()} is divided evenly by size, into {unit}."]
     if isinstance(node, Dealt):
         dealt = f"The elements of {node.input.describe()} are dealt among the workers."

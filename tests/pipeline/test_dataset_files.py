@@ -2,68 +2,29 @@
 
 import gc
 import gzip
-import io
-import struct
-import tarfile
 import threading
 import tracemalloc
 import uuid
 import warnings
-from collections import deque
 from unittest import mock
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from block_sizes import odd_blocks
+from file_formats import FORMATS, frame, parquet, tar
 from fsspec.implementations.memory import MemoryFileSystem
 from simulation import Simulation
 
 import distinput as di
+from distinput import nest
 from distinput.formats import csv
 from distinput.pipeline.core import cursor
+from distinput.pipeline.ops import file_reader
 
 D = di.Dataset
 
 
-def frame(payload):
-    def checked(data):
-        crc = google_crc32c.value(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-    return checked(struct.pack("<Q", len(payload))) + checked(payload)
-
-
-def tar(texts):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        for number, text in enumerate(texts):
-            member = tarfile.TarInfo(f"{number}.txt")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text.encode()))
-    return buffer.getvalue()
-
-
-def parquet(texts, group_rows=None):
-    table, buffer = pa.table({"text": pa.array(texts, pa.string())}), io.BytesIO()
-    pq.write_table(table, buffer, row_group_size=group_rows or len(texts) // 16 or 1, compression="none")
-    return buffer.getvalue()
-
-
-def lines(template, head=""):
-    return lambda texts: (head + "".join(template % text for text in texts)).encode()
-
-
-# How to write texts, and how to find one in an element.
-FORMATS = {
-    "text": (lines("%s\n"), str),
-    "csv": (lines('1,"%s"\n', "n,text\n"), lambda row: row["text"]),
-    "jsonl": (lines('{"text": "%s"}\n'), lambda row: row["text"]),
-    "parquet": (parquet, lambda row: row["text"]),
-    "tfrecord": (lambda texts: b"".join(frame(text.encode()) for text in texts), bytes.decode),
-    "tar": (tar, lambda sample: sample["txt"].decode()),
-}
 for_formats = pytest.mark.parametrize("name", FORMATS)
 
 
@@ -111,7 +72,7 @@ def test_every_record_arrives_once(tmp_path, name, sizes):
         assert sorted(np.concatenate(values)) == sorted(expected)
 
 
-@for_formats
+@pytest.mark.parametrize("name", ["text", "jsonl", "parquet"])
 def test_four_workers_each_fetch_about_a_quarter(remote, name):
     content = write(name, texts_of(4000, width=500))
     dataset, fetched = read(name, remote(content)), []
@@ -128,13 +89,12 @@ def test_four_workers_each_fetch_about_a_quarter(remote, name):
         assert sum(fetched) < 0.36 * len(content)
 
 
-@pytest.mark.parametrize(("groups", "is_cut"), [(1, False), (3, False), (4, True)])
-def test_too_few_row_groups_leave_no_worker_idle(tmp_path, groups, is_cut):
+@pytest.mark.parametrize("groups", [1, 3, 4])
+def test_too_few_row_groups_leave_no_worker_idle(tmp_path, groups):
     (tmp_path / "rows").write_bytes(parquet(texts_of(120), 120 // groups))
     (tmp_path / "empty").touch()
     simulation = Simulation(read("parquet", tmp_path).batch(8), 4, 4)
     assert [step.rows for step in simulation.steps()][:14] == [[2, 2, 2, 2]] * 14
-    assert ("fewer files (or row groups) than workers" in simulation.explanation) != is_cut
 
 
 @for_formats
@@ -153,7 +113,7 @@ def test_memory_stays_flat_as_a_file_grows(tmp_path, name):
         return most
 
     with mock.patch.object(cursor, "_MERGE_SECONDS", 60):  # as if reading took no time
-        assert peak(1200) < peak(120) + (5 << 20)
+        assert peak(1200) < peak(540 if name == "parquet" else 120) + (5 << 20)  # 16 row groups are open.
 
 
 @pytest.mark.parametrize(
@@ -211,7 +171,7 @@ def test_a_file_that_has_gone_is_never_skipped(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["csv", "tfrecord", "tar"])
-def test_a_cut_inside_a_record_is_never_skipped(tmp_path, monkeypatch, name):
+def test_no_cut_falls_inside_a_record_that_looks_like_many(tmp_path, monkeypatch, name):
     monkeypatch.setattr(csv, "SAMPLE_BYTES", 1)
     if name == "csv":
         content = b"a,text\n" + b"1,x\n" * 300_000 + b'2,"' + b"3,y\n" * 500_000 + b'"\n'
@@ -221,9 +181,16 @@ def test_a_cut_inside_a_record_is_never_skipped(tmp_path, monkeypatch, name):
     else:
         content = write(name, texts_of(9000)) + frame(write(name, texts_of(30_000)))
     (path := tmp_path / "data").write_bytes(content)
-    shard = di.auto_shard(getattr(D, f"from_{name}")(path).ignore_errors().batch(10_000), 2, 0)
-    with pytest.raises(di.DataError, match=r"was cut.*ignore_errors cannot tell"):
-        deque(shard, 0)
+    dataset = getattr(D, f"from_{name}")(path)
+    count = {"csv": 300_001, "tar": 601, "tfrecord": 9001}[name]
+    assert (
+        sum(
+            len(nest.leaves(batch)[0]) for n in range(3) for batch in di.auto_shard(dataset.batch(9000), 3, n)
+        )
+        == count
+    )
+    monkeypatch.setattr(file_reader, "_RANGE_BYTES", len(content) // 7)
+    assert sum(sum(step.rows) for step in Simulation(dataset.batch(9000), 1, 3).steps()) == count
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -22,6 +22,8 @@ Trace = Callable[[Origins, Any], Origins]
 _TASK_SECONDS = 0.02
 _TASK_BYTES = 2 << 20
 _PART = Limit(0.1, 4 << 20)
+_OPEN_BYTES = 16 << 20  # for the blocks of all open streams together
+_LEAST_BYTES = 1 << 14
 _FEW_WORKERS = 8  # With more, tasks grow, so that each worker has no more facts to follow.
 
 
@@ -49,7 +51,7 @@ def computed(
     lengths. Without `trace`, the block has an element for each that `work` was given. It may be empty.
     """
     if context.exchange.size == 1:
-        for start, block in forced(node, context, mark):
+        for start, block in forced(node, context, mark, Pace(nbytes=share_of(_TASK_BYTES / 2, context))):
             made, facts = work(block) if work else (block, None)
             if made is not None and len(made):
                 yield Computed(start, made, facts)
@@ -78,11 +80,13 @@ def spread(
     """The parts of `task` of each run of a node's elements. Runs are sized by how earlier ones went."""
     exchange, cursor, stage = context.exchange, Cursor(node, context, mark), node.describe()
     scale = max(1.0, exchange.size / _FEW_WORKERS)
-    pace = exchange.memo.setdefault((node, Pace), Pace(_TASK_SECONDS * scale, int(_TASK_BYTES * scale)))
+    pace = exchange.memo.setdefault(
+        (node, Pace), Pace(_TASK_SECONDS * scale, share_of(_TASK_BYTES * scale, context))
+    )
     threads, number = agreed_threads(node, context), 0
     pending: deque[tuple[Span, Iterator[Part]]] = deque()
     while True:
-        while len(pending) < 2 * exchange.size and cursor.fill(1):
+        while len(pending) < max(1, 2 * exchange.size // context.open_streams) and cursor.fill(1):
             count = cursor.groups(threads, pace.count(threads))
             span = Span(cursor.mark(), number, cursor.take(count), threads)
             pending.append((span, exchange.submit(stage, partial(task, span), keep=keep)))
@@ -101,6 +105,11 @@ def spread(
             may_grow = may_grow and not (stays_small and stays_small(part))
             yield span, part
         pace.update(len(span.block), seconds if may_grow else float("inf"), nbytes)
+
+
+def share_of(nbytes: float, context: Context) -> int:
+    """`nbytes`, or less if so many streams are open that they would hold too much together."""
+    return int(min(nbytes, max(_OPEN_BYTES // context.open_streams, _LEAST_BYTES)))
 
 
 def agreed_threads(node: Node, context: Context) -> int:

@@ -16,12 +16,10 @@ from distinput.pipeline.core.cursor import Mark
 from distinput.pipeline.core.exchange import Part
 from distinput.pipeline.core.node import Context
 from distinput.pipeline.core.origins import Failure, Loss, Place, SourceOrigins, nowhere
-from distinput.pipeline.core.tasks import compact
+from distinput.pipeline.core.tasks import compact, share_of
 from distinput.pipeline.ops.pieces import Piece, cut
 from distinput.pipeline.ops.sources import place_of
 
-_OPEN_BYTES = 16 << 20  # for the blocks of all open streams together
-_LEAST_BLOCK_BYTES = 1 << 14
 _TASK_PIECES = 16
 _RANGE_BYTES = 2 << 20  # of a long file, for each task
 _AHEAD_BYTES = 64 << 20
@@ -36,7 +34,9 @@ class Read(NamedTuple):
 
 class FileReader:
     def __init__(self, format: Format, files: Sequence[File], context: Context, cycle_length: int):
-        share = max(_OPEN_BYTES // (context.open_streams * cycle_length), _LEAST_BLOCK_BYTES)
+        share = share_of(
+            format.block_bytes, context._replace(open_streams=context.open_streams * cycle_length)
+        )
         if share < format.block_bytes:
             format = copy.copy(format)
             format.block_bytes = share
@@ -181,8 +181,8 @@ class FileReader:
             return Part(block, (number, np.array([position or 0]), False, loss is not Loss.ELEMENT))
 
         try:
-            start = format.align(file, piece.start) if piece.loose_start else piece.start
-            stop = format.align(file, piece.stop) if piece.loose_stop and piece.stop else piece.stop
+            start = format.guess(file, piece.start) if piece.loose_start else piece.start
+            stop = format.guess(file, piece.stop) if piece.loose_stop and piece.stop else piece.stop
             for read in format.read(file, start, stop):
                 if isinstance(read, Records):
                     block: Block = Table(read.data, range(len(read.positions)), nowhere(0))

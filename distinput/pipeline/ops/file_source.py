@@ -46,6 +46,10 @@ class Files(Node):
     def can_cut(self, file: File) -> bool:
         return False
 
+    def can_divide(self, file: File) -> bool:
+        """Whether any cut in it is proven where it is made."""
+        return False
+
     def divides_among(self, shards: int) -> bool:
         """Whether there is something for each of so many shards to read."""
         return len(self.files) >= shards
@@ -55,16 +59,23 @@ class Files(Node):
         splits: list[Split] = [(number, 0, None) for number in range(len(self.files))]
         if self.deal and context.shard:  # The spec is learnt outside any shard.
             share, weights, key = context.share()
-            splits = splits[share :: len(weights)] if self.deal == "files" else self._run(share, weights, key)
+            splits = (
+                splits[share :: len(weights)]
+                if self.deal == "files"
+                else self._run(share, weights, key, context.old_order)
+            )
         if context.file_order and len(splits) > 1:
             order = permutation(_order_key(context), len(splits))
             splits = [splits[position] for position in order.tolist()]
         return splits
 
-    def _run(self, share: int, weights: tuple[int, ...], key: int | None) -> list[Split]:
+    def _run(self, share: int, weights: tuple[int, ...], key: int | None, old_order: bool) -> list[Split]:
         order = np.arange(len(self.files)) if key is None else permutation(key, len(self.files))
         edges = offsets_of(self._sizes[order])
         total = int(edges[-1])
+
+        # Proving a cut may mean walking the file, which is not worth it if there are files enough.
+        can_cut = self.can_cut if old_order or len(self.files) < len(weights) else self.can_divide
 
         def cut(shares: int) -> tuple[int, int]:
             byte = total * sum(weights[:shares]) // sum(weights)
@@ -72,7 +83,7 @@ class Files(Node):
             if byte == edges[at]:
                 return at, 0
             before, after = byte - int(edges[at]), int(edges[at + 1]) - byte
-            if min(before, after) > _SNAP * total / len(weights) and self.can_cut(self.files[order[at]]):
+            if min(before, after) > _SNAP * total / len(weights) and can_cut(self.files[order[at]]):
                 return at, before
             return at + (after < before), 0
 
@@ -129,7 +140,6 @@ class FileRecords(Files):
         return self.format.can_cut(file)
 
     def can_divide(self, file: File) -> bool:
-        """Whether several workers can read it at once, whatever the order."""
         return self.format.can_cut(file) and self.format.aligns_exactly
 
     def divides_among(self, shards: int) -> bool:

@@ -1,0 +1,104 @@
+"""What passes between workers: rows of every type, failures, and as few bytes as will do."""
+
+import dataclasses
+import pickle
+from collections import OrderedDict, namedtuple
+
+import cloudpickle
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from simulation import Simulation
+
+import distinput as di
+from distinput.pipeline.core.blocks import Rows
+from distinput.pipeline.core.origins import nowhere
+from distinput.sharding.board import Board, Sync
+from distinput.sharding.encoding import encode
+
+D = di.Dataset
+Pair = namedtuple("Pair", "left right")
+
+_leaves = [
+    st.text(st.characters(), max_size=5),
+    st.binary(max_size=90),
+    st.integers(),
+    st.floats(),
+    st.booleans(),
+    st.none(),
+    st.integers(0, 9).map(np.uint8),
+    st.lists(st.integers(0, 9), max_size=3),
+    *(arrays.arrays(dtype, st.tuples(st.integers(0, 30), st.just(2))) for dtype in ("f4", ">i2", "M8[s]")),
+]
+_kinds = st.recursive(
+    st.sampled_from(_leaves),
+    lambda kinds: st.one_of(
+        st.builds(st.tuples, kinds, kinds),
+        st.builds(st.one_of, kinds, kinds),
+        st.builds(lambda a, b: st.fixed_dictionaries({"a": a}, optional={"b": b}), kinds, kinds),
+        st.builds(lambda a: st.builds(Pair, a, a), kinds),
+        st.builds(lambda a: st.builds(OrderedDict, x=a), kinds),
+    ),
+    max_leaves=4,
+)
+
+
+@given(_kinds.flatmap(lambda kind: st.lists(kind, min_size=1, max_size=6)), st.data())
+def test_any_rows_come_back_as_they_were(rows, data):
+    index = np.array(data.draw(st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=8)))
+    part = pickle.loads(cloudpickle.dumps(encode(Rows(rows, nowhere(len(rows))))))
+    expected = repr([pickle.loads(pickle.dumps(rows[row], 5)) for row in index])
+    assert repr(part.decode(index, nowhere(len(index))).values()) == expected
+    assert repr(part.take(index).decode(range(len(index)), nowhere(len(index))).values()) == expected
+
+
+def test_a_function_gets_the_types_that_the_one_before_returned():
+    import torch
+
+    @dataclasses.dataclass
+    class Local:
+        number: int
+
+    def make(x):
+        return [int(x)], torch.full((2,), int(x), dtype=torch.bfloat16), Local(int(x))
+
+    def check(ids, tensor, local):
+        assert type(ids) is list and tensor.dtype is torch.bfloat16 and type(local).__name__ == "Local"
+        return ids[0] + int(tensor[0]) + local.number
+
+    dataset = D.range(20).map(make).filter(lambda *_: True).map(check).batch(4)
+    assert np.concatenate(Simulation(dataset, 2, 3).values()).tolist() == list(range(0, 60, 3))
+
+
+def test_a_value_that_cannot_be_pickled_is_an_error_in_its_place():
+    dataset = (
+        D.range(20).map(lambda x: (x for _ in ()) if x == 9 else x).filter(lambda _: True).ignore_errors()
+    )
+    steps = Simulation(dataset.map(lambda _: 0).batch(4), 2, 2).steps()
+    assert sum(next(steps).rows) == sum(next(steps).rows) == 4
+    with pytest.raises(di.DataError, match=r"(?s)row 9.*between workers.*generator"):
+        next(steps)
+
+
+def test_max_errors_counts_for_the_whole_epoch():
+    dataset = D.range(100).map(lambda x: 1 // int(x % 10)).ignore_errors(9).batch(5)
+    with pytest.raises(di.DataError, match=r"row 90.*max_errors=9"):
+        Simulation(dataset, 4, 4).values()
+
+
+@pytest.mark.parametrize("workers", [2, 6])
+def test_a_row_is_fetched_once_at_most(workers):
+    dataset = D.from_generator(lambda: (bytes(2000) for _ in range(600))).shuffle(100).batch(24)
+    simulation = Simulation(dataset, workers, workers, machine=1)
+    simulation.values()
+    assert simulation.counts["fetched bytes"] < 1.1 * 600 * 2000 * (workers - 1) / workers
+
+
+def test_a_call_that_is_made_again_posts_and_releases_once():
+    board = Board(2)
+    for _ in range(2):
+        board.post(Sync(0, (1, 0), 1, b"facts", [(1, (0, 0))], 0, 0))
+    board.post(other := Sync(1, (1, 0), 1, None, [], 0, 0))
+    assert board.reply(other)[:3] == ([b"facts"], 1, [])
