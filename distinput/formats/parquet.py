@@ -156,8 +156,8 @@ class ParquetFormat(TableFormat):
                 chosen = select(
                     found, self._wanted(found) + (self.filter.reads(found) if self.filter else [])
                 )
-                numbers = self.filter.row_groups(footer, keys) if self.filter else range(len(footer.groups))
-                layout, integers = survey(file, footer, stored, chosen, numbers)
+                pick = self.filter and partial(self.filter.row_groups, partition=keys)
+                layout, integers = survey(file, footer, stored, chosen, pick)
             except (BadRecord, ValueError) as error:
                 if not is_damage(error):
                     raise

@@ -73,21 +73,27 @@ def footer_ranges(file: File, key: FooterKey) -> list[tuple[int, int]]:
     return [] if _cache.get(file, key) else [(file.size - key.size, file.size)]
 
 
-def check_chunks(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> None:
-    """Raise if the entries of these columns are damaged, as a look at one would abort the process.
+def column_chunks(file: File, footer: Footer, leaves: list[int]) -> dict[int, list[pq.ColumnChunkMetaData]]:
+    """The entries of these columns, by the number of each row group that has rows.
 
-    Before Arrow reads, it checks every entry that it is going to need. Here it gets no further, as the
-    file is a closed stand-in.
+    A look at a damaged entry aborts the process, so Arrow's reader goes first: it checks every entry
+    that it is going to need, and then gets no further, as its file is a closed stand-in.
     """
+    numbers = [number for number, group in enumerate(footer.groups) if group.num_rows]
     blank = pa.BufferReader(mmap.mmap(-1, file.size, mmap.MAP_PRIVATE, mmap.PROT_READ))
     reader = pq.ParquetReader()
     reader.open(blank, metadata=footer.metadata, pre_buffer=True)
     blank.close()
     try:
         with suppress(pa.ArrowInvalid):
-            reader.read_row_groups(groups, leaves, use_threads=False)
+            reader.read_row_groups(numbers, leaves, use_threads=False)
     except OSError as error:
         raise BadRecord(0, f"The Parquet footer is damaged: {error}") from None
+    chunks = {number: list(map(footer.groups[number].column, leaves)) for number in numbers}
+    kinds = [footer.metadata.schema.column(leaf).physical_type for leaf in leaves]
+    if any([chunk.physical_type for chunk in own] != kinds for own in chunks.values()):
+        raise BadRecord(0, "The Parquet footer is damaged: its types disagree.")
+    return chunks
 
 
 def _parse(key: FooterKey, data: bytes) -> Footer:

@@ -1,6 +1,6 @@
 """What is kept of each Parquet footer: where the chosen rows and columns lie, and their statistics."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pyarrow import types
 from distinput.formats.arrow import ITEMS
 from distinput.formats.base import BadRecord
 from distinput.formats.io.files import File
-from distinput.formats.parquet_footer import Footer, FooterKey, check_chunks
+from distinput.formats.parquet_footer import Footer, FooterKey, column_chunks
 from distinput.formats.parquet_schema import leaves
 from distinput.formats.tables import MAX_EXACT_FLOAT
 from distinput.ragged import offsets_of
@@ -54,17 +54,16 @@ def survey(
     footer: Footer,
     stored: Sequence[tuple[str, pa.DataType]],
     chosen: Mapping[str, pa.DataType],
-    numbers: Iterable[int],
+    pick: Callable[[Footer], Iterable[int]] | None,
 ) -> tuple[Layout, Integers]:
-    """Of the `chosen` parts of the `stored` columns, in the row groups that have these `numbers`."""
+    """Of the `chosen` parts of the `stored` columns, in the row groups whose numbers `pick` gives."""
     wanted = {(name, part) for name, kind in chosen.items() for part, _ in leaves(name, kind)}
     found = [(name, *leaf) for name, kind in stored for leaf in leaves(name, kind)]
     if len(found) != footer.metadata.num_columns:
         raise BadRecord(0, "The Parquet footer is damaged: its two schemas disagree.")
     indices = [index for index, (name, part, _) in enumerate(found) if (name, part) in wanted]
-    numbers = [number for number in numbers if footer.groups[number].num_rows]
-    check_chunks(file, footer, numbers, indices)
-    physical = [footer.metadata.schema.column(index).physical_type for index in indices]
+    chunks = column_chunks(file, footer, indices)
+    numbers = sorted(chunks.keys() & pick(footer)) if pick else list(chunks)
     # In a list, the count of nulls includes the empty lists, so it tells nothing.
     whole = [
         part if (types.is_integer(kind) or types.is_boolean(kind)) and ITEMS not in part else None
@@ -76,11 +75,10 @@ def survey(
     integers = Integers()
     for number in numbers:
         rows, nbytes, end = bounds[number : number + 2], 0, -1
-        for index, kind, part in zip(indices, physical, whole, strict=True):
-            chunk = footer.groups[number].column(index)
-            if chunk.physical_type != kind:
-                raise BadRecord(0, "The Parquet footer is damaged: its types disagree.")
-            nbytes += max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(kind, 8))
+        for chunk, part in zip(chunks[number], whole, strict=True):
+            nbytes += max(
+                chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 8)
+            )
             start = min(chunk.dictionary_page_offset or file.size, chunk.data_page_offset)
             if start != end:
                 ranges.append([*rows, start, 0])
