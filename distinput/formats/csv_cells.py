@@ -46,10 +46,12 @@ class Sample:
 
     def could_hold(self, cell: str) -> bool | None:
         """Whether `cell` is like the others, or `None` if the column cannot tell."""
-        if pa.scalar(cell) in _NULLS:
+        if pa.scalar(cell) in _NULLS or _all_match(pa.array([cell]), _MARK):
             return None
         if self.kind != pa.string():
             return bool(re.fullmatch(_BOOLEAN if self.kind == pa.bool_() else _NUMBER, cell))
+        if cell.endswith((".", "!", "?")):  # a sentence among sentences
+            return bool(pc.ends_with(self._values, cell[-1]).true_count > len(self._values) / 2) or None
         # The same label again, or the same pattern with other digits, as dates and file names have.
         values, pattern = self._values, re.sub("[0-9]+", "0", cell)
         if "0" in pattern:

@@ -23,7 +23,7 @@ _FAMILIES = {bool: pa.bool_(), str: pa.string(), int: "number", float: "number",
 
 
 class TypeChooser:
-    """Gives `ANY` to what is irregular, unless `dtypes` or `fill` asks for columns by naming a part of it."""
+    """Numbers, text and lists of numbers make columns. All else is `ANY`, unless an argument names it."""
 
     def __init__(self, dtypes: Mapping[str, pa.DataType], fill: Mapping[str, Any]):
         self._dtypes, self._fill = dtypes, fill
@@ -63,14 +63,7 @@ class TypeChooser:
         if stated is not None:
             return stated
         if family == "object":
-            keys = self.keys(present, f"{name}.")
-            is_regular = is_asked or all(type(cell) is dict and len(cell) == len(keys) for cell in values)
-            cells = [cell if type(cell) is dict else {} for cell in values]
-            fields = {
-                key: self.choose(f"{name}.{key}", [cell.get(key) for cell in cells], in_list)
-                for key in (keys if is_regular else ())
-            }
-            return pa.struct(fields) if fields and not (in_list and ANY in fields.values()) else ANY
+            return self._struct(name, values, in_list) if is_asked else ANY
         if family == "number":
             kind = _number_type(present)
             if types.is_integer(kind) and not in_list:
@@ -79,6 +72,14 @@ class TypeChooser:
         if family is None and fill is not None:
             return self.choose(name, [np.asarray(fill).tolist()], in_list)
         return pa.string() if family is None else family
+
+    def _struct(self, name: str, values: list[Any], in_list: bool) -> pa.DataType:
+        cells = [value if type(value) is dict else {} for value in values]
+        fields = {
+            key: self.choose(f"{name}.{key}", [cell.get(key) for cell in cells], in_list)
+            for key in self.keys(cells, f"{name}.")
+        }
+        return pa.struct(fields) if fields and not (in_list and ANY in fields.values()) else ANY
 
     def _note_integers(self, name: str, numbers: list[int], has_gaps: bool) -> None:
         self.integers.add(name)

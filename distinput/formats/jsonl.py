@@ -148,10 +148,7 @@ class JsonlFormat(TableFormat, LineFormat):
         ]
 
         def types_of(names: list[str]) -> dict[str, pa.DataType]:
-            try:
-                return {name: chooser.choose(name, [row.get(name) for row in rows]) for name in names}
-            except RecursionError:
-                return dict.fromkeys(names, ANY)
+            return {name: chooser.choose(name, [row.get(name) for row in rows]) for name in names}
 
         self._settle(types_of(self.columns or keys), chooser.gaps, chooser.large)
         assert self.schema is not None

@@ -1,6 +1,7 @@
 """Parquet: a dict for each row. A position is a row number, and files are cut between row groups."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -17,8 +18,8 @@ from distinput.formats.isolate import isolate
 from distinput.formats.parquet_footer import read_footer
 from distinput.formats.parquet_layout import Integers, Layout, survey
 from distinput.formats.parquet_rows import expect_rows, read_rows
-from distinput.formats.parquet_schema import absent, column_type, conform, select, unify
-from distinput.formats.partitions import partition_type, partition_values
+from distinput.formats.parquet_schema import absent, column_type, conform, select, unify, without_views
+from distinput.formats.partitions import partition_types, partition_values, typed
 from distinput.formats.tables import TableFormat, for_each_file, spread
 from distinput.nest import Nest, unzip
 
@@ -61,26 +62,23 @@ class ParquetFormat(TableFormat):
             return
         with self._blaming(filled[0]):
             first_schema = read_footer(filled[0]).schema
-        partitions = [self._partitions(file) for file in filled]
-        keys = dict.fromkeys(key for partition in partitions for key in partition)
-        key_types = {key: partition_type({partition.get(key) for partition in partitions}) for key in keys}
-        if self.filter and keys:
+        key_types = partition_types(list(map(self._partitions, filled)))
+        if self.filter and key_types:
             keeps = partial(self.filter.keeps_partition, schema=first_schema)
-            is_kept = cache(lambda items: keeps(_typed(dict(items), key_types)))
-            kept = [file for file, own in zip(filled, partitions, strict=True) if is_kept(tuple(own.items()))]
-            filled = kept or filled[:1]
-        schemas: list[tuple[File, _Shard]] = []  # a file for each
+            is_kept = cache(lambda items: keeps(typed(dict(items), key_types)))
+            filled = [file for file in filled if is_kept(tuple(self._partitions(file).items()))] or filled[:1]
+        by_schema: dict[Any, tuple[File, _Shard]] = {}  # the first file that has each
         integers, unknown = Integers(), []
         shards = for_each_file(partial(self._survey, key_types), filled)
         for file, shard in zip(filled, shards, strict=True):
-            if shard is None:
-                continue
-            self._layouts[file.path] = shard.layout
-            integers.update(shard.integers)
-            unknown += [file] if shard.integers.unknown else []
-            if not any(shard[1:-1] == other[1:-1] for _, other in reversed(schemas)):
-                schemas.append((file, shard))
-        if not schemas:
+            if shard:
+                self._layouts[file.path] = shard.layout
+                integers.update(shard.integers)
+                unknown += [file] if shard.integers.unknown else []
+                by_schema.setdefault(
+                    (shard.has_rows, *shard.names, *map(str, shard.types.values())), (file, shard)
+                )
+        if not (schemas := list(by_schema.values())):
             raise DataError(f"{self.name}: {filled[0].path}: {self._damage[filled[0].path]}")
         for file in spread(unknown):
             self._sample(file, integers)
@@ -122,6 +120,7 @@ class ParquetFormat(TableFormat):
             positions = np.arange(first, first + len(batch))
             if self.filter:
                 try:
+                    batch = without_views(batch)
                     matches = self.filter.rows(conform(batch, self._filtered, constants))
                 except ValueError as error:
                     raise BadRecord(first, f"filters= cannot be applied. {error}") from None
@@ -149,7 +148,7 @@ class ParquetFormat(TableFormat):
             try:
                 footer = read_footer(file)
                 stored = [(field.name, column_type(field)) for field in footer.schema]
-                partition = _typed(self._partitions(file), key_types)
+                partition = typed(self._partitions(file), key_types)
                 found = dict(stored)
                 keys = {key: value for key, value in partition.items() if key not in found}
                 found |= {key: value.type for key, value in keys.items()}
@@ -163,10 +162,8 @@ class ParquetFormat(TableFormat):
                     raise
                 self._damage[file.path] = str(error)
                 return None
-            names = footer.schema.names
-            if len(set(names)) < len(names) and (
-                repeated := [name for name in chosen if names.count(name) > 1]
-            ):
+            counts = Counter(footer.schema.names)
+            if repeated := [name for name in chosen if counts[name] > 1]:
                 raise BadRecord(0, f"More than one column is named {' or '.join(map(repr, repeated))}.")
         for key, value in keys.items():
             if pa.types.is_integer(value.type):
@@ -211,7 +208,7 @@ class ParquetFormat(TableFormat):
         with self._blaming(first):
             self._settle(types, integers.gaps, integers.large)
             if self.filter:
-                self._filtered = pa.schema(select(unified, self.filter.reads(unified)).items())
+                self._filtered = pa.schema(select(unified, self.filter.reads(unified) or list(types)).items())
                 try:
                     self.filter.rows(pa.RecordBatch.from_pylist([], self._filtered))
                 except (pa.ArrowException, ValueError) as error:
@@ -245,7 +242,3 @@ class ParquetFormat(TableFormat):
         }
         if lists:
             raise BadRecord(0, str(Unfilled(lists)))
-
-
-def _typed(partition: dict[str, str | None], types: dict[str, pa.DataType]) -> dict[str, pa.Scalar]:
-    return {key: pa.scalar(text, pa.string()).cast(types[key]) for key, text in partition.items()}

@@ -28,13 +28,10 @@ def read_rows(
     file: File, layout: Layout, start: int, stop: int | None, block_bytes: int
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """The rows of `[start, stop)`, with the number of each batch's first."""
-    groups = [] if start == stop else _overlapping(layout.groups, start, stop).tolist()
-    fetching: list[object] = []
-    for at, (row, end, nbytes, number) in enumerate(groups):
-        fetching = [
-            *fetching[1:],
-            *(expect_rows(file, layout, *g[:2]) for g in groups[at + bool(at) : at + 2]),
-        ]
+    if start == stop:
+        return
+    _fetching = expect_rows(file, layout, start, stop)  # shared with the caller's, if it has expected these
+    for row, end, nbytes, number in _overlapping(layout.groups, start, stop).tolist():
         rows, last = end - row, end if stop is None else min(stop, end)
         count = round(max(1, nbytes / block_bytes / _BATCH_RATIO, rows * _BATCH_RATIO / block_bytes))
         try:

@@ -103,6 +103,16 @@ def absent(name: str, kind: pa.DataType, found: pa.DataType | None) -> Iterator[
         yield from absent(name + ITEMS, kind.value_type, found.value_type)
 
 
+def without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow can neither compare nor pick rows of a type such as `string_view`."""
+    kinds = [stored_type(kind) if "_view" in str(kind) else kind for kind in batch.schema.types]
+    return (
+        batch
+        if kinds == batch.schema.types
+        else batch.cast(pa.schema(zip(batch.schema.names, kinds, strict=True)))
+    )
+
+
 def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: Mapping[str, str | None]) -> pa.RecordBatch:
     """Raises `ValueError` for a value that its wider type cannot hold exactly."""
     if batch.schema == schema:

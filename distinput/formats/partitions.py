@@ -1,6 +1,8 @@
 """Columns that are stored in folder names, as in `year=2024/part-0.parquet`."""
 
 import re
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -22,6 +24,15 @@ def partition_values(file: File, whole_path: bool) -> dict[str, str | None]:
     }
 
 
-def partition_type(values: set[str | None]) -> pa.DataType:
-    known = values - {None}
-    return pa.int64() if known and all(_INTEGER.fullmatch(str(value)) for value in known) else pa.string()
+def partition_types(partitions: Sequence[Mapping[str, str | None]]) -> dict[str, pa.DataType]:
+    """For each key that some file has."""
+    types = {}
+    for key in dict.fromkeys(chain.from_iterable(partitions)):
+        known = {partition.get(key) for partition in partitions} - {None}
+        is_whole = known and all(_INTEGER.fullmatch(str(value)) for value in known)
+        types[key] = pa.int64() if is_whole else pa.string()
+    return types
+
+
+def typed(partition: Mapping[str, str | None], types: Mapping[str, pa.DataType]) -> dict[str, pa.Scalar]:
+    return {key: pa.scalar(text, pa.string()).cast(types[key]) for key, text in partition.items()}

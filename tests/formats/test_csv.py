@@ -76,6 +76,8 @@ def test_files_as_people_save_them(content, options):
         ("ann,0,1\nbob,3,1\n", "looks like a row"),
         ("ann,1950,2010\nbob,1931,1999\n", "looks like a row"),
         ("ham,Hello\nspam,Win\nham,Bye\n", "looks like a row"),
+        ("Go.\tVa !\nRun.\tCours !\n", "looks like a row"),
+        ("1.5,?,a\n2.5,3,b\n", "looks like a row"),
         ("img_1.jpg,cat\nimg_20.jpg,dog\n", "looks like a row"),
         ("a,b,c\n1,2,3\n?,-,4\n", r"\['a', 'b'\] have .* null_values=\['-', '\?'\]"),
         ("a,b\n" + "1,x\n" * 999 + "?,x\n", "null_values"),

@@ -57,7 +57,8 @@ CLEAN = dumped(ROWS)
     ],
 )
 def test_files_as_people_save_them(content):
-    form = JsonlFormat()
+    assert values_in(JsonlFormat(), content) == ROWS
+    form = JsonlFormat(dtypes={"meta.score": float})
     assert values_in(form, content) == ROWS
     assert form.spec() == {
         "id": ArraySpec((), np.dtype("int64")),
@@ -104,6 +105,7 @@ def elements(form, file):
         [["a", "b"], []],
         [{"a": 1}, {"b": 2}, None],
         [{}],
+        [{"n": 1, "l": [2]}],
         [1, "?", [2]],
         ["half \ud83d", "\ude00"],
     ],
@@ -128,7 +130,7 @@ def test_what_is_irregular_stays_as_written(columns, cells):
         ([1], ["a"]),
         ([1], None),
         ({"a": 1}, {"a": 2, "b": [{}]}),
-        ({"a": 1}, "?"),
+        ({"a": "x"}, {"b": "y"}),
     ],
     ids=str,
 )
@@ -174,7 +176,8 @@ VALUES = st.recursive(
 )
 def test_a_row_does_not_depend_on_its_neighbours(first, rows, columns):
     with saved(dumped([{"x": first}, *rows])) as path:
-        form, file = prepared_on_first_line(JsonlFormat(columns), path)
+        fill = {"x.a": None} if isinstance(first, dict) else None  # which makes columns of its fields
+        form, file = prepared_on_first_line(JsonlFormat(columns, fill=fill), path)
         bounds = [position for position, _ in records(form, file)]
         alone = [
             row

@@ -72,6 +72,8 @@ def test_column_types(array, expected_spec, expected):
         form, (file,) = prepared(ParquetFormat(), path)
         assert form.spec() == {"x": expected_spec}
         assert check_cuts(form, file, []) == [{"x": x} for x in expected or array.to_pylist()]
+    second = values_in(ParquetFormat(["x"], filters=[("n", "=", 1)]), written({"x": array, "n": [0, 1]}))
+    assert second == [{"x": (expected or array.to_pylist())[1]}]
 
 
 def folder_of(path, *shards):
@@ -243,6 +245,7 @@ def test_a_damaged_shard_is_reported_when_it_is_read(tmp_path):
         (pc.field("u", "b") > 78, 3),
         ([("gap", "!=", 1)], 10),
         ([("day", "<", 0)], 0),
+        (pc.scalar(True), 10),
     ],
     ids=str,
 )
