@@ -13,9 +13,9 @@ from numpy.lib import format as npy
 from distinput.errors import DataError
 from distinput.formats.io.files import File, file_of, look_up, read_all
 from distinput.formats.io.names import compression_of, name_of
+from distinput.formats.kinds import LFS_POINTER, is_lfs_pointer
 
 _HEAD_BYTES = 4096
-_LFS_POINTER = b"version https://git-lfs"
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
@@ -52,8 +52,8 @@ def token_files(files: Sequence[File], dtype: Any) -> list[TokenFile]:
 
 
 def _token_file(file: File, head: bytes, index: bytes, given: np.dtype | None) -> TokenFile:
-    if head.startswith(_LFS_POINTER):
-        raise ValueError("This is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if is_lfs_pointer(head):
+        raise ValueError(f"The file is {LFS_POINTER}.")
     if name_of(file.path).endswith(".idx"):
         raise ValueError("This is an index. Name the .bin beside it.")
     if compression_of(file.url):
