@@ -25,6 +25,7 @@ MIN_REQUEST_BYTES = 128 << 10  # An active expectation may hold this much over a
 _MAX_WAITING = 256
 _STALE_BYTES = 3 * MAX_WINDOW_BYTES  # A chunk that goes unused while this much is requested was skipped.
 _MAX_GAP_BYTES = 1 << 20
+_FIRST_GUESS_BYTES, _DOUBLINGS = 4 << 10, 6  # for a reader that goes on past what was expected
 
 Range = tuple[int, int]
 
@@ -198,7 +199,7 @@ class RemoteStream(StoredStream):
         self._file = file
         self._chunk: _Chunk | None = None
         self._own: Expectation | None = None  # for bytes that nobody expected
-        self._streak = (0, 0)  # the latest unbroken run of such bytes
+        self._streak = (0, 0, 0)  # the latest unbroken run of such bytes, and its number of requests
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size or not len(buffer):
@@ -228,10 +229,12 @@ class RemoteStream(StoredStream):
             if found := next((each for each in candidates if has(each, position)), None):
                 return found
         # Requests grow with the streak: long scans make few, and short ones waste little.
-        first, last = self._streak
-        first = first if 0 <= position - last < MIN_REQUEST_BYTES else position
-        stop = min(position + max(wanted, (position - first) // 16), self._size)
-        self._streak = first, stop
+        first, last, requests = self._streak
+        if not (requests and 0 <= position - last < MIN_REQUEST_BYTES):
+            first, requests = position, 0
+        least = _FIRST_GUESS_BYTES << min(requests, _DOUBLINGS)
+        stop = min(position + max(wanted, least, (position - first) // 16), self._size)
+        self._streak = first, stop, requests + 1
         self._own = Expectation(self._file, [(position, stop)])
         return self._own
 
