@@ -235,7 +235,7 @@ def test_what_a_plain_request_is_refused_goes_through_s3fs(store):
 def test_expected_ranges_are_joined_fetched_once_and_forgotten(store):
     (file,) = remote_files(store, 1)
     ranges = [(900 * KB, None), (0, 100 * KB), (101 * KB, 200 * KB)]
-    held = [file.expect(ranges), file.expect(ranges)]
+    held = [file.expect(ranges), file.expect(ranges[1:])]
     with file.open() as stream:
         for start in 150 * KB, 0, 900 * KB, 200 * KB - 10:
             stream.seek(start)
@@ -259,6 +259,12 @@ def test_long_files_flow_within_the_budget(store, small_budgets, in_turn):
         store.sent == 8 * len(CONTENT) and len(store.ranges) < 1.2 * store.sent / read_ahead.MAX_REQUEST_BYTES
     )
     assert read_ahead.MAX_WINDOW_BYTES <= most <= read_ahead.MAX_BYTES and read_ahead._ledger.held == before
+
+
+def test_a_reader_that_runs_past_its_range_soon_asks_for_more(store):
+    (file,) = remote_files(store, 1, b"x" * 1024 * KB)
+    with file.open() as stream:
+        assert len(stream.readline()) == file.size and len(store.ranges) < 12
 
 
 def test_a_suspended_reader_does_not_starve_another(store, small_budgets):

@@ -7,8 +7,10 @@ order in which they were made. Active ones share a budget evenly, each as a wind
 import os
 import threading
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import count
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from distinput.formats.io.streams import StoredStream
@@ -97,7 +99,7 @@ class _Chunk:
 
 class Expectation:
     def __init__(self, file: "File", ranges: list[Range]):
-        self.file, self.ranges = file, ranges
+        self.file = file
         self.size = sum(stop - start for start, stop in ranges)
         self.number: int | None = None  # its place among the waiting
         self.is_active = False
@@ -117,7 +119,17 @@ class Expectation:
         return None if chunk and chunk.future.done() and chunk.future.exception() else chunk
 
     def has_yet_to_request(self, position: int) -> bool:
-        return any(start <= position < stop for start, stop in self._unrequested)
+        return self._unrequested_at(position) is not None
+
+    def covers(self, start: int, stop: int) -> bool:
+        while start < stop:
+            if chunk := self.chunk_at(start):
+                start = chunk.stop
+            elif rest := self._unrequested_at(start):
+                start = rest[1]
+            else:
+                return False
+        return True
 
     def fill(self, position: int, window: int, request_bytes: int) -> None:
         """Request what follows `position`, until `window` bytes are held."""
@@ -151,20 +163,25 @@ class Expectation:
         is_here = chunk.start <= position < chunk.stop
         return is_read or (not is_here and self._requested - chunk.last_used > _STALE_BYTES)
 
+    def _first_unrequested_after(self, position: int) -> int:
+        return bisect_right(self._unrequested, position, key=itemgetter(1))
+
+    def _unrequested_at(self, position: int) -> Range | None:
+        at = self._first_unrequested_after(position)
+        return next((rest for rest in self._unrequested[at : at + 1] if rest[0] <= position), None)
+
     def _request(self, position: int, size: int) -> bool:
         """About `size` of the first unrequested bytes from `position` on, if there are any."""
-        for at, (first, stop) in enumerate(self._unrequested):
-            if stop > position:
-                start = max(first, position)
-                if start - first < size // 4:  # A short rest is not worth a request of its own.
-                    start = first
-                end = stop if stop - start < size * 5 // 4 else start + size
-                rests = [(first, start), (end, stop)]
-                self._unrequested[at : at + 1] = [rest for rest in rests if rest[0] < rest[1]]
-                self._requested += end - start
-                self._chunks.append(_Chunk(self.file, start, end, self._requested))
-                return True
-        return False
+        if (at := self._first_unrequested_after(position)) == len(self._unrequested):
+            return False
+        first, stop = self._unrequested[at]
+        # A short rest, at either end, is not worth a request of its own.
+        start = position if position - first >= size // 4 else first
+        end = start + size if stop - start >= size * 5 // 4 else stop
+        self._unrequested[at : at + 1] = [rest for rest in [(first, start), (end, stop)] if rest[0] < rest[1]]
+        self._requested += end - start
+        self._chunks.append(_Chunk(self.file, start, end, self._requested))
+        return True
 
 
 def expect(file: "File", ranges: Iterable[tuple[int, int | None]]) -> Expectation | None:
@@ -173,7 +190,7 @@ def expect(file: "File", ranges: Iterable[tuple[int, int | None]]) -> Expectatio
         return None
     with _ledger.lock:
         for other in _ledger.of(file):
-            if not other.is_active and other.ranges == joined:
+            if all(other.covers(*each) for each in clipped):  # as a whole file does its row groups
                 return other
         expectation = Expectation(file, joined)
         expectation.number = _ledger.last_number = next(_ledger.numbers)
@@ -232,7 +249,7 @@ class RemoteStream(StoredStream):
         first, last, requests = self._streak
         if not (requests and 0 <= position - last < MIN_REQUEST_BYTES):
             first, requests = position, 0
-        least = _FIRST_GUESS_BYTES << min(requests, _DOUBLINGS)
+        least = _FIRST_GUESS_BYTES << min(requests, _DOUBLINGS) if requests else 0
         stop = min(position + max(wanted, least, (position - first) // 16), self._size)
         self._streak = first, stop, requests + 1
         self._own = Expectation(self._file, [(position, stop)])
