@@ -75,7 +75,8 @@ class GlobalTransfer:
 
     def _place_step(self, step: ReplicaStep, rows: int) -> ReplicaStep:
         value, mask, count = filled(step, rows + -rows % self._local_shards)
-        return ReplicaStep(*self._place((value, mask), _from_local_rows), count)
+        value, mask = self._place((value, mask), _from_local_rows)
+        return ReplicaStep(value, mask, count)
 
     def _place(self, batch: Any, put: Callable[[np.ndarray, Any], jax.Array]) -> Any:
         """JAX may alias the arrays of `batch`, which nobody else may have."""
