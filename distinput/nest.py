@@ -12,10 +12,13 @@ from typing import Any
 Nest = Any
 
 
-@lru_cache(1024)  # `isinstance` with an abstract class takes several times as long.
-def family(kind: type) -> type | None:
+def _family(kind: type) -> type | None:
     """`dict` or `tuple` for the type of a branch, and `None` for that of a leaf."""
     return dict if issubclass(kind, Mapping) else tuple if issubclass(kind, tuple) else None
+
+
+# `isinstance` with an abstract class takes several times as long.
+family: Callable[[type], type | None] = lru_cache(1024)(_family)
 
 
 def leaves(nest: Nest) -> list[Any]:

@@ -116,6 +116,11 @@ def test_pieces_of_a_batch_draw_as_the_whole_does():
     assert len(set(pieces(D.range(6).batch(6, collate_fn=draw), 0, 2, 4, 6))) == 9
 
 
+def test_maps_of_inner_datasets_are_joined_only_if_they_are_alike():
+    inner = D.range(300).flat_map(lambda n: D.from_tensors(n).map(lambda x: (x, n)).map(np.subtract))
+    assert list(inner) == [0] * 300
+
+
 def test_seeding_one_generator_makes_its_draws_reproducible():
     def run(seed):
         np.random.seed(seed)

@@ -51,14 +51,8 @@ class Caller:
         return self.context.meter.pool(self._name, threads)
 
     def draws_like(self, other: "Caller") -> bool:
-        """Whether blocks of the two can be joined."""
-        ours, theirs = self.context, other.context
-        alike = (ours.epoch, ours.branch, ours.global_seed) == (
-            theirs.epoch,
-            theirs.branch,
-            theirs.global_seed,
-        )
-        return self._node is other._node and (alike or not runs_user_code(self._node))
+        """Whether the two give an element the same seeds, so that their blocks can be joined."""
+        return self is other or (self._name, self.context.epoch) == (other._name, other.context.epoch)
 
     def seeds(self, keys: np.ndarray) -> list[list[int]]:
         """What the generators are seeded with for elements that have these keys."""

@@ -66,6 +66,15 @@ class Map(Function):
             return call_on_batches(self.fn, block, self.stage, self.threads, caller=caller, limit=limit)
         return call_vectorized(self.fn, block, self.stage, caller=caller)
 
+    def acts_like(self, other: "Map") -> bool:
+        """True of the maps in many short datasets from a flat_map, which are then run as one."""
+        return self is other or (
+            type(self) is type(other) is Map
+            and self.fn is other.fn
+            and self.parallel_calls == other.parallel_calls
+            and not (self.vectorized or other.vectorized or self.batch_axes or other.batch_axes)
+        )
+
     def at_once(self, meter: Meter) -> int:
         return max(self.threads, self.input.at_once(meter))
 
@@ -186,7 +195,7 @@ class Mapped(Block):
     @classmethod
     def merge(cls, blocks: Sequence["Mapped"]) -> Block | None:
         first = blocks[0]
-        if not all(block._caller.draws_like(first._caller) for block in blocks):
+        if not all(b._node.acts_like(first._node) and b._caller.draws_like(first._caller) for b in blocks):
             return None
         return first._over(join([block._parent for block in blocks]))
 

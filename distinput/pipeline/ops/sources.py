@@ -108,13 +108,17 @@ class Indexed(Block):
         block = done if len(done) == len(self) else begun(done, self.take(slice(len(done), None)))
         return block, fitting(done, limit)
 
+    def _loads_like(self, other: "Indexed") -> bool:
+        source = self._source
+        return source is other._source and (not source.calls_user or self._caller.draws_like(other._caller))
+
     def _is_costly(self) -> bool:
         return self._source.calls_user or self._source.reads_files or len(self) >= _SHORT_ROWS
 
     @classmethod
     def merge(cls, blocks: Sequence["Indexed"]) -> Block | None:
         first = blocks[0]
-        if all(block._caller.draws_like(first._caller) for block in blocks):
+        if all(block._loads_like(first) for block in blocks):
             index = join_indices([block._index for block in blocks])
             return Indexed(first._source, index, join_origins(blocks), first._caller)
         if any(block._is_costly() for block in blocks):
@@ -159,7 +163,7 @@ class Slices(Indexable):
         return cls(data, name)
 
     def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
-        return Table(self._borrowed, index, origins)
+        return Table(self.data, index, origins)
 
     def describe(self) -> str:
         return f"{self.name}({self.size} x {describe_spec(self.spec)})"
@@ -172,12 +176,8 @@ class Slices(Indexable):
     def size(self) -> Size:
         return len(nest.leaves(self.data)[0])
 
-    @cached_property
-    def _borrowed(self) -> Nest:
-        return nest.map_leaves(columns.borrowed, self.data)  # Unpickling may have made them writable.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"data": self.data, "name": self.name, "inputs": ()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slices.of, (self.data, self.name)  # Unpickling may make the arrays writable.
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +191,9 @@ class FromSequence(Indexable):
     def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
         numbers = Rows(as_array(index).tolist(), origins)
         with caller.context.meter.stage(self.stage):
-            if not hasattr(self.sequence, "__getitems__"):
+            if type(self.sequence) in (list, tuple):  # Indexing these runs no code of the user's.
+                loaded = call_each(self.sequence.__getitem__, numbers, self.stage)
+            elif not hasattr(self.sequence, "__getitems__"):
                 loaded = call_each(self.sequence.__getitem__, numbers, self.stage, caller=caller, limit=limit)
             elif not caller.habit.draws and (together := self._together(numbers, caller, limit)):
                 loaded = together
