@@ -105,6 +105,22 @@ def test_draws_are_the_same_on_any_topology(use):
         assert flat(Simulation(dataset, replicas, workers).values()) == expected
 
 
+def test_workers_draw_what_one_process_does_and_resume_a_random_crop(strategies):
+    def crop(row):
+        return np.full(random.randint(1, 4) + np.random.randint(2) + int(torch.randint(2, ())), row + 1)
+
+    def make():
+        return D.range(60).map(crop).pack(5).map(lambda pack: pack["values"]).batch(4)
+
+    dataset, strategy = make(), strategies(2, 2)
+    with strategy.distribute_dataset(dataset) as dist:
+        steps = iter(dist)
+        before, state = flat(strategy.gather(next(steps)) for _ in range(3)), dist.state_dict()
+    with strategy.distribute_dataset(make()) as dist:
+        dist.load_state_dict(state)
+        assert before + flat(map(strategy.gather, dist)) == flat(dataset)
+
+
 def test_pieces_of_a_batch_draw_as_the_whole_does():
     def pieces(dataset, *edges):
         [(_, block)] = dataset.plan.run(Context(Meter()), None)
@@ -119,6 +135,18 @@ def test_pieces_of_a_batch_draw_as_the_whole_does():
 def test_maps_of_inner_datasets_are_joined_only_if_they_are_alike():
     inner = D.range(300).flat_map(lambda n: D.from_tensors(n).map(lambda x: (x, n)).map(np.subtract))
     assert list(inner) == [0] * 300
+
+
+@pytest.mark.parametrize("source", [D.range(400), D.range(400).batch(40)])
+def test_a_vectorized_function_that_draws_only_to_set_up_still_gets_many_rows(source):
+    sizes = []
+
+    def bump(rows):
+        sizes.append(len(rows) if sizes else random.random())
+        rows += 1
+        return rows
+
+    assert flat(source.map(bump, vectorized=True)) == list(range(1, 401)) and max(sizes) > 1
 
 
 def test_seeding_one_generator_makes_its_draws_reproducible():

@@ -134,6 +134,33 @@ def test_a_collate_fn_gets_the_examples_of_one_piece_and_its_result_is_left_alon
     assert loaded == [2, 3, 6]
 
 
+def test_collated_values_reach_the_replicas_as_they_were_returned(strategies):
+    def collate(examples):
+        return [torch.stack(examples).T.bfloat16(), UserDict(rows=len(examples)), np.random.rand()]
+
+    dataset = D.range(7).map(lambda n: torch.full((3,), int(n))).batch(4, collate_fn=collate)
+    with strategies(2, 2).distribute_dataset(dataset) as dist:
+        values = [value for step in dist for value in step.values]
+    assert [value[0][0].tolist() for value in values] == [[0, 1], [2, 3], [4, 5], [6]]
+    assert {(type(value), value[0].dtype, type(value[1])) for value in values} == {
+        (list, torch.bfloat16, UserDict)
+    }
+    assert len({value[2] for value in values}) == 4
+
+
+def test_an_error_from_a_worker_has_its_cause(strategies):
+    class Missing(KeyError):
+        pass
+
+    def load(row):
+        raise Missing(row)
+
+    dist = strategies(2, 2).distribute_dataset(D.range(4).map(load).filter(bool).batch(2))
+    with dist, pytest.raises(di.DataError, match="in load") as caught:
+        list(dist)
+    assert type(caught.value.__cause__) is Missing
+
+
 @pytest.mark.parametrize(
     "follow",
     [

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from distinput.pipeline.core.seeds import generator_keys, runs_user_code
 # is quick, is seeded once a block, and each block is checked for a draw.
 _TRIAL_CALLS = 256
 _SLOW_SECONDS = 0.0002
+
+Made = TypeVar("Made")
 
 
 class Caller:
@@ -77,6 +79,18 @@ class Caller:
                 yield
             finally:
                 self.habit.draws |= seeds is not None and generators.drawn_since(seeds)
+
+    def unless_it_draws(self, attempt: Callable[[], Made]) -> Made | None:
+        """The result of a call that makes many elements at once, or `None` if the function draws."""
+        habit = self.habit
+        while not habit.draws:
+            is_first = not habit.calls
+            with self.seeding_once():
+                made = attempt()
+            if not habit.draws:
+                return made
+            habit.draws = not is_first  # A first call may only have imported or set up something that drew.
+        return None
 
     @cached_property
     def _name(self) -> tuple[Any, ...]:

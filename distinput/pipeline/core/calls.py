@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
-from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -114,17 +113,14 @@ def _in_threads(
     return results[:stop]
 
 
-def call_vectorized(fn: Fn, block: Concrete, stage: str, *, caller: Caller | None = None) -> Concrete:
+def call_vectorized(fn: Fn, block: Concrete, stage: str, *, caller: Caller) -> Concrete:
     """`fn` of the elements as columns.
 
     One that draws from a global generator is given a row at a time, or its results would depend on which
-    rows came together. That shows only when it has drawn, so the block at hand is computed again.
+    rows came together. That shows only once it has drawn, so the block at hand is computed again.
     """
-    if caller is None or not caller.habit.draws:
-        with caller.seeding_once() if caller else nullcontext():
-            made = _as_columns(fn, block, stage)
-        if caller is None or not caller.habit.draws:
-            return made
+    if (made := caller.unless_it_draws(partial(_as_columns, fn, block, stage))) is not None:
+        return made
     rows = [block.take(slice(row, row + 1)).force() for row in range(len(block))]
     with caller.seeding_each(rows, lambda: block.origins.resolved.keys) as seeded:
         return join([_as_columns(fn, row, stage) for row in seeded]).force()
@@ -136,15 +132,17 @@ def call_on_batches(
     """Like `call_vectorized`, for elements that are batches already."""
     if threads > 1:
         return call_each(partial(rowwise, fn), block, stage, threads, False, caller=caller, limit=limit)
-    if not (habit := caller.habit).draws:
-        kept = None if habit.calls else Rows(list(map(columns.copy_value, block.values())), block.origins)
+    whole = partial(call_each, partial(rowwise, fn), stage=stage, unpack=False, limit=limit)
+    if caller.habit.calls and not caller.habit.draws:
         with caller.seeding_once():
-            made = call_each(partial(rowwise, fn), block, stage, unpack=False, limit=limit)
-        if (
-            not habit.draws or kept is None
-        ):  # `fn` may have changed the batches, so only a copy can be redone.
+            return whole(block)
+    batches = block.values()
+    if not caller.habit.draws:
+        # `fn` may change the batches, so if it draws, it is called again on copies.
+        batches = list(map(columns.copy_value, batches))
+        attempts = iter([block, Rows(batches, block.origins, bool(block.failures()), shared=True)])
+        if (made := caller.unless_it_draws(lambda: whole(next(attempts)))) is not None:
             return made
-        block = Rows(kept.items, block.origins, bool(block.failures()))
 
     def by_rows(batch: Nest, key: np.uint64) -> Nest:
         if type(batch) is Failure or not (count := rows_in(batch)):
@@ -153,7 +151,7 @@ def call_on_batches(
         with caller.seeding_each(rows, lambda: key + np.arange(count, dtype=np.uint64)) as seeded:
             return nest.map_across(columns.concatenate, [rowwise(fn, row) for row in seeded])
 
-    pairs = list(zip(block.values(), block.origins.resolved.keys, strict=True))
+    pairs = list(zip(batches, block.origins.resolved.keys, strict=True))
     made = call_each(by_rows, Rows(pairs, block.origins), stage, limit=limit)
     return Rows(made.items, made.origins, failed=True, raw=True)
 
