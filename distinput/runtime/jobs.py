@@ -33,6 +33,7 @@ class Delivery:
     count: Callable[[Any], Any] | None = None
     readers: int = 1
     reads_ahead: bool = True
+    depth: int | None = None
 
     def __post_init__(self) -> None:
         if self.remainder not in ("partial", "pad", "drop"):
@@ -54,6 +55,7 @@ class Delivery:
             pads,
             self.reads_ahead,
             global_seed=global_seed,
+            depth=self.depth,
         )
 
 

@@ -164,9 +164,9 @@ class Strategy:
     def __repr__(self) -> str:
         return f"Strategy(num_replicas={self.num_replicas}, num_workers={self.num_workers})"
 
-    def _deal(self, dataset: Dataset) -> DistributedDataset:
+    def _deal(self, dataset: Dataset, depth: int) -> DistributedDataset:
         """For `MultiDeviceIterator`: whole elements, counted, and made no earlier than their restart."""
-        delivery = jobs.Delivery(self._groups, self._buffer_bytes, count=_one, reads_ahead=False)
+        delivery = jobs.Delivery(self._groups, self._buffer_bytes, count=_one, reads_ahead=False, depth=depth)
         return self._own(jobs.deal_elements(self._supervisor, dataset.plan, delivery))
 
     def _own(self, handle: Handle) -> DistributedDataset:

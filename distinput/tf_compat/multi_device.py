@@ -17,6 +17,7 @@ from distinput.tf_compat.devices import DeviceSpec, device_names, device_positio
 class MultiDeviceIterator:
     """Element `i` of `dataset` goes to device `i % len(devices)`. A context manager.
 
+    It makes `max_buffer_size + prefetch_buffer_size` elements ahead for each device, and at least two.
     `options` are those of `Strategy`, such as `worker_options` and `timeout`.
     """
 
@@ -31,6 +32,10 @@ class MultiDeviceIterator:
     ):
         self.devices = device_names("devices", devices)
         [self.source_device] = device_names("source_device", [source_device])
+        if DeviceSpec.from_string(self.source_device).device_type not in ("CPU", None):
+            raise ValueError(
+                f"source_device must be a CPU, not {self.source_device}: pipelines run on the host."
+            )
         self._lead = check_int("max_buffer_size", max_buffer_size, 1)
         self._lead += check_int("prefetch_buffer_size", prefetch_buffer_size, 0)
         _check(dataset)
@@ -47,7 +52,7 @@ class MultiDeviceIterator:
         """Start again, over `dataset` if one is given. Nothing from before will arrive."""
         stale = None
         if dataset is not None:
-            stale, self._dist = self._dist, self._strategy._deal(_check(dataset))
+            stale, self._dist = self._dist, self._strategy._deal(_check(dataset), self._lead)
         assert self._dist is not None
         self._rounds: DistributedIterator = DistributedIterator(self._dist, _rounds)
         self._buffers: list[deque[Nest]] = [deque() for _ in self.devices]

@@ -80,6 +80,32 @@ def test_a_dataset_that_nothing_refers_to_is_freed(strategy):
     eventually(lambda: shared_bytes(pids(strategy, "worker")) == 0)
 
 
+def test_a_dataset_that_was_passed_to_run_is_freed_once_no_replica_has_it(strategy):
+    def begin(stream):
+        di.get_replica_context().state["values"] = iter(stream)
+
+    def go_on():
+        return [value[0, 0] for value in islice(di.get_replica_context().state["values"], 30)][-1]
+
+    strategy.run(begin, args=(strategy.distribute_dataset(Dataset.range(999).map(megabyte).batch(2)),))
+    gc.collect()
+    assert strategy.run(go_on).values == (58, 59)
+    strategy.run(lambda: di.get_replica_context().state.clear())
+    eventually(lambda: shared_bytes(pids(strategy, "worker")) == 0)
+
+
+def test_a_dropped_strategy_ends_with_its_last_stream(ray_session):
+    before, strategy = actor_processes(), di.Strategy()
+    stream = strategy.distribute_dataset(Dataset.range(4)).replica(0)
+    with pytest.raises(ZeroDivisionError):
+        strategy.run(lambda _: 1 // 0, args=(strategy.distribute_dataset(Dataset.range(4)),))
+    del strategy
+    gc.collect()
+    assert list(stream) == [0, 1, 2, 3]
+    del stream
+    eventually(lambda: actor_processes() <= before)
+
+
 def test_steps_larger_than_the_budget_still_flow(strategy):
     with strategy.distribute_dataset(Dataset.range(200).map(megabyte).batch(40)) as dist:
         assert [step.values[1][0, 0] for step in dist] == [20, 60, 100, 140, 180]
@@ -224,6 +250,25 @@ def test_a_trainer_can_go_on_after_sigterm_to_every_process():
     assert driver.returncode == 0
     assert "saved" in output.splitlines()
     eventually(lambda: not any(map(is_alive, family)))
+
+
+FORKS = """
+    import os, sys, distinput as di
+    with di.Strategy() as strategy, strategy.distribute_dataset(di.Dataset.range(6)) as dist:
+        for value in dist.replica(0):
+            if value == 2:
+                if not (child := os.fork()):
+                    sys.exit(7)
+                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        print(len(list(dist)))
+"""
+
+
+def test_a_forked_child_can_exit_and_takes_nothing_with_it():
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(FORKS)], capture_output=True, text=True, timeout=90
+    )
+    assert done.stdout.split() == ["7", "6"], done.stderr
 
 
 TRAINER = """

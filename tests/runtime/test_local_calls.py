@@ -87,6 +87,17 @@ def test_run_carries_any_size_both_ways(strategy, size):
         np.testing.assert_array_equal(value, np.full(size, 8))
 
 
+@pytest.mark.parametrize("size", [1, 1_000_000], ids=["socket", "ray"])
+def test_a_mismatched_all_reduce_is_one_error_on_both_transports(strategy, size):
+    def disagree():
+        context = di.get_replica_context()
+        with pytest.raises(ValueError, match="different ops") as caught:
+            context.all_reduce("max" if context.replica_id else "sum", np.ones(size))
+        return caught.type
+
+    assert strategy.run(disagree).values == (ValueError,) * 4
+
+
 def test_run_carries_references_both_ways(strategy):
     @ray.remote(num_cpus=0)
     class Adder:

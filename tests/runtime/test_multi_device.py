@@ -60,6 +60,8 @@ def test_bad_arguments(iterator):
         (ValueError, lambda: di.MultiDeviceIterator(numbers, [])),
         (ValueError, lambda: di.MultiDeviceIterator(numbers, ["/cpu:0"], max_buffer_size=0)),
         (ValueError, lambda: di.MultiDeviceIterator(numbers, ["/cpu:0"], prefetch_buffer_size=-1)),
+        (ValueError, lambda: di.MultiDeviceIterator(numbers, ["/cpu:0"], source_device="/gpu:0")),
+        (ValueError, lambda: di.MultiDeviceIterator(numbers, ["/cpu:0"], source_device="left")),
         (TypeError, lambda: di.MultiDeviceIterator([1], ["/cpu:0"])),
         (ValueError, lambda: iterator.get_next("/gpu:0")),
         (ValueError, lambda: iterator.get_next(3)),

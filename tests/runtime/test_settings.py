@@ -88,6 +88,14 @@ def test_code_is_the_callers_whatever_its_file_says(strategy, write_module):
     assert "edited" in in_worker(strategy, module.look)
 
 
+def test_replicas_take_up_changes_and_keep_their_own_state(strategy, write_module, monkeypatch):
+    module = write_module("one")
+    strategy.run(lambda: module.calls.append(1))
+    module.size = 384
+    monkeypatch.setenv("SCALE", "3")
+    assert strategy.run(lambda: (module.size, module.calls, os.environ["SCALE"])).values == ((384, [1], "3"),)
+
+
 def test_a_cached_function_that_cannot_be_imported(strategy):
     @functools.lru_cache(maxsize=32)
     def fibonacci(n):

@@ -1,6 +1,7 @@
 """Distributed datasets as users meet them, on real actors."""
 
 import collections
+import contextlib
 import logging
 import pickle
 from itertools import islice
@@ -9,10 +10,12 @@ import numpy as np
 import psutil
 import pytest
 from ray.util import get_current_placement_group, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import Tally, frozen, inside, numbers, pid_of, read_together, rows, write_numbers
 
 import distinput as di
+from distinput.runtime.actors.placement import actor_options
 
 Dataset = di.Dataset
 
@@ -238,6 +241,73 @@ def test_actors_can_go_into_a_placement_group(ray_session):
         assert found.values == (([0, 1], group.id), ([2, 3], group.id))
     finally:
         remove_placement_group(group)
+
+
+def test_a_placement_group_may_be_named_or_inherited(ray_session, monkeypatch):
+    group = placement_group([{"CPU": 1}])
+    try:
+        with di.Strategy(replica_options={"placement_group": group, "num_cpus": 0.25}) as strategy:
+            assert strategy.run(lambda: get_current_placement_group().id).values == (group.id,)
+    finally:
+        remove_placement_group(group)
+
+    def placed(**options):
+        return actor_options(options, "a" * 56)["scheduling_strategy"]
+
+    trial = PlacementGroup(group.id, [{"CPU": 1}, {"GPU": 2}])
+    monkeypatch.setattr("ray.util.get_current_placement_group", lambda: trial)
+    assert placed(num_gpus=1).placement_group is trial
+    assert placed(resources={"input": 1}) == "SPREAD"
+    assert placed(num_gpus=0, resources={}).node_id == "a" * 56
+
+
+def test_streams_have_a_length_where_it_is_known_and_can_be_closed(strategies):
+    strategy, dataset = strategies(1, 3), Dataset.range(9).batch(2)
+    with strategy.distribute_dataset(dataset) as dist:
+        steps = dist.replica(0).steps()
+        assert len(dist) == len(dist.replica(0)) == len(steps) == 5
+        steps.set_epoch(3)
+        iterator = iter(steps)
+        next(iterator)
+        assert steps.epoch == 4
+        state = steps.state_dict()
+        steps.close()
+        assert steps.state_dict() == state
+        for read in (lambda: next(iterator), lambda: iter(steps)):
+            with pytest.raises(di.DistinputError, match="closed"):
+                read()
+        assert len(list(dist)) == 5
+    for other in (dataset.repeat(), dataset.filter(len), dataset.take(0)):
+        with strategy.distribute_dataset(other) as dist:
+            assert dist and dist.replica(0) and dist.replica(0).steps()
+            with contextlib.nullcontext() if other.cardinality() == 0 else pytest.raises(TypeError):
+                assert len(dist) == 0
+
+
+def test_ranks_that_each_draw_their_own_order_are_refused(strategy, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with strategy.distribute_dataset(Dataset.range(8).shuffle().batch(4)) as dist:
+        own = dist.replica(1)
+        with pytest.raises(di.DistinputError, match=r"distinput\.torch\.DataLoader"):
+            iter(own)
+        dist.replica(2)  # as on a rank that hands the others their streams
+        assert len(list(own)) == 2
+    with strategy.distribute_dataset(Dataset.range(8).shuffle(seed=1).batch(4)) as dist:
+        assert len(list(dist.replica(1))) == 2
+
+
+def test_a_stream_in_torchs_workers_is_refused(strategies):
+    data = pytest.importorskip("torch.utils.data")
+
+    class Wrapper(data.IterableDataset):
+        def __iter__(self):
+            return iter(dist.replica(0))
+
+    with strategies(1, 3).distribute_dataset(Dataset.range(8).batch(4)) as dist:
+        for workers in (1, 2):
+            with pytest.raises(di.DistinputError, match=r"distinput\.torch\.DataLoader"):
+                list(data.DataLoader(Wrapper(), num_workers=workers, multiprocessing_context="fork"))
+        assert len(list(data.DataLoader(Wrapper()))) == 2
 
 
 def test_gloo(ray_session, skewed):

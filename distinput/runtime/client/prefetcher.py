@@ -71,7 +71,7 @@ class Prefetcher:
 
     def _make_room(self) -> None:
         """Acknowledge, if so much has been consumed that the workers may be waiting for it."""
-        if self._untold_bytes * 16 >= self._budget:
+        if self._untold_bytes * 16 >= self._budget or (self._job.depth and self._untold_bytes):
             self.acknowledge()
 
     def _segment_bytes(self, step: int) -> int:
