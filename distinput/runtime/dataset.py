@@ -1,7 +1,6 @@
 """What users iterate over: a distributed dataset on the driver, and one replica's stream anywhere."""
 
 import math
-import os
 import secrets
 import weakref
 from contextlib import suppress
@@ -28,6 +27,7 @@ from distinput.runtime.leases import Lease
 from distinput.runtime.protocol.messages import DATASET_CLOSED, POLL_SECONDS, Reader, identity
 from distinput.runtime.protocol.schedule import Consumed, Schedule
 from distinput.runtime.transport.client import answers
+from distinput.runtime.transport.forks import is_forked
 from distinput.values import ReplicaStep
 
 
@@ -313,7 +313,6 @@ class DistributedDataset(Readable):
     def __init__(self, handle: Handle, reader: None = None, owner: Owner | None = None):
         super().__init__(handle, None, owner.leases(handle.job.id) if owner else ())
         self._owner = owner
-        self._pid = os.getpid()
         self._given_out: set[int] = set()  # replicas
         self._last_schedule: Schedule | None = None  # once it is closed
         self._run_seconds = owner.replicas.seconds if owner else []  # before this dataset
@@ -359,7 +358,7 @@ class DistributedDataset(Readable):
 
     def close(self) -> None:
         """Stop reading, and free what the workers hold. Values that were yielded stay valid."""
-        if os.getpid() != self._pid:  # A forked child must leave its parent's job alone.
+        if is_forked():  # A forked child must leave its parent's job alone.
             return
         end_readings(self._handle.job.id)
         if self._owner and not self._closed:

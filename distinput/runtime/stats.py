@@ -1,6 +1,7 @@
 """Whether the trainer is waiting, and for what."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from distinput.runtime.client import diagnosis
@@ -52,6 +53,25 @@ def collect(handle: Handle, restarts: dict[str, int], run_seconds: list[float]) 
     stages: Counter[str] = Counter()
     for worker in filter(None, workers):
         stages.update(worker.seconds)
+    return report(
+        readers,
+        stages,
+        run_seconds=run_seconds,
+        buffer_fill={f"worker {n}": w.nbytes / handle.job.buffer_bytes for n, w in enumerate(workers) if w},
+        skipped=sum(worker.skipped for worker in workers if worker),
+        restarts=restarts,
+    )
+
+
+def report(
+    readers: dict[str, Timing],
+    stages: Counter[str],
+    *,
+    run_seconds: Sequence[float] = (),
+    buffer_fill: dict[str, float] | None = None,
+    skipped: int = 0,
+    restarts: dict[str, int] | None = None,
+) -> Stats:
     work = {
         name: timing.seconds - timing.waited - timing.synced
         for name, timing in readers.items()
@@ -66,9 +86,9 @@ def collect(handle: Handle, restarts: dict[str, int], run_seconds: list[float]) 
         wait_fraction=wait,
         stage_seconds=dict(stages.most_common()),
         readers={name: timing._asdict() for name, timing in readers.items()},
-        buffer_fill={f"worker {n}": w.nbytes / handle.job.buffer_bytes for n, w in enumerate(workers) if w},
-        skipped_records=sum(worker.skipped for worker in workers if worker),
-        restarts=restarts,
+        buffer_fill=buffer_fill or {},
+        skipped_records=skipped,
+        restarts=restarts or {},
     )
 
 

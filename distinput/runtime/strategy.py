@@ -2,7 +2,6 @@
 
 import atexit
 import numbers
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -27,6 +26,7 @@ from distinput.runtime.replicas import reductions
 from distinput.runtime.replicas.actor import Replica
 from distinput.runtime.replicas.group import Replicas
 from distinput.runtime.transport.client import CLOSED
+from distinput.runtime.transport.forks import is_forked
 from distinput.sharding.context import InputContext
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Group, Layout, even_groups
@@ -178,12 +178,11 @@ class _Closer:
 
     def __init__(self, undo: ExitStack):
         self._undo = undo
-        self._pid = os.getpid()
         self._lock = threading.RLock()
         atexit.register(self.close)
 
     def close(self) -> None:
-        if os.getpid() == self._pid:  # A forked child must leave its parent's actors alone.
+        if not is_forked():  # A forked child must leave its parent's actors alone.
             with self._lock:
                 self._undo.close()
                 atexit.unregister(self.close)

@@ -6,10 +6,14 @@ import os
 import pickle
 import random
 import signal
+import subprocess
+import sys
+import textwrap
 import threading
 import time
 from contextlib import contextmanager, suppress
 from itertools import islice, product
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -247,6 +251,46 @@ def test_what_replicas_hold_outlasts_the_input(ray_session):
         assert first + second == total <= 2 * 52
     with pytest.raises(di.DistinputError, match="closed"):
         strategy.run(total_steps)
+
+
+HOG = """
+    import os, pathlib, sys, time, psutil, numpy as np
+    memory = psutil.virtual_memory()
+    os.environ["RAY_memory_usage_threshold"] = str(1 - (memory.available - (3 << 29)) / memory.total)
+    import distinput as di
+
+    def load(x):
+        if x == 50 and not (flag := pathlib.Path(sys.argv[1])).exists():
+            flag.touch()
+            held = [(np.ones(1 << 27, np.uint8), time.sleep(0.05)) for _ in range(32)]
+            time.sleep(10)
+            sys.exit("Ray let it live.")
+        return x
+
+    with di.Strategy(2, 2, timeout=100) as strategy:
+        dist = strategy.distribute_dataset(di.Dataset.range(100).map(load).batch(4))
+        assert [row for step in dist for row in strategy.gather(step)] == list(range(100))
+        print(dist.stats()["restarts"])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray's memory monitor runs only there.")
+def test_a_kill_by_rays_memory_monitor_changes_nothing(tmp_path):
+    if not has_spare_memory(6 << 30):
+        pytest.skip("It fills up to 4 GB.")
+    command = [sys.executable, "-c", textwrap.dedent(HOG), tmp_path / "hogged"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert "worker" in done.stdout
+
+
+def has_spare_memory(nbytes):
+    """Under a container's limit, Ray would measure against that."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    return psutil.virtual_memory().available > nbytes and not (
+        limit.exists() and limit.read_text()[0].isdigit()
+    )
 
 
 def test_a_dead_replica_is_a_worker_error(ray_session):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from distinput.runtime.cluster import ray_private
 from distinput.runtime.protocol.agreement import Share
 from distinput.runtime.protocol.hub import Key
 from distinput.runtime.protocol.track import Notes
@@ -88,7 +89,7 @@ def _keep_gloo_private(name: str, rank: int, size: int) -> None:
 
     if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback and not distributed.is_initialized():
         os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        folder = ray_private.session_folder()
         distributed.init_process_group("gloo", f"file://{folder}/{name}", world_size=size, rank=rank)
 
 
@@ -98,7 +99,7 @@ def _library(own_backend: bool) -> Any:
     hidden = [name for name in ("torch", "cupy") if own_backend and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        from ray.util import collective
+        collective = ray_private.collective_library()
         from ray.util.collective.collective_group.base_collective_group import BaseGroup
     finally:
         for name in hidden:

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import threading
 import weakref
 from contextlib import suppress
@@ -18,7 +17,7 @@ from distinput.runtime.client.assembly import Assignment, Segment
 from distinput.runtime.client.prefetcher import Prefetcher
 from distinput.runtime.protocol.messages import Timing
 from distinput.runtime.protocol.schedule import Exit
-from distinput.runtime.transport.client import FORKED
+from distinput.runtime.transport.forks import check_not_forked, is_forked
 from distinput.threads import receive
 
 logger = logging.getLogger("distinput")
@@ -35,7 +34,6 @@ class Reading:
         self.source_closed = False
         self._is_confirmed = False
         self._error: DistinputError | None = None  # from the data, once it has been raised
-        self._pid = os.getpid()
         self._reader = assignment.reader
         self._start = start
         self._segment = Segment([], [start.step], start, [])
@@ -69,7 +67,7 @@ class Reading:
 
     def close(self) -> None:
         """Leave the iteration where it is. Safe in any thread, and in a finalizer."""
-        if os.getpid() == self._pid:  # In a forked child, the lock may be held by a thread that is not there.
+        if not is_forked():  # In a child, the lock may be held by a thread that is not there.
             self._leave(finished=False)
 
     def confirm_exit(self) -> None:
@@ -94,8 +92,7 @@ class Reading:
 
     def _refill(self) -> None:
         start = perf_counter()
-        if os.getpid() != self._pid:
-            raise DistinputError(FORKED)
+        check_not_forked()
         try:
             while not self.exit:
                 self.prefetcher.finished(self._segment)

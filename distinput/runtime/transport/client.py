@@ -1,6 +1,5 @@
 """Reaching a strategy's actors from any process, by name."""
 
-import atexit
 import os
 import secrets
 from collections.abc import Callable, Sequence
@@ -16,16 +15,13 @@ from distinput.errors import DistinputError, StallError, WorkerError
 from distinput.runtime.cluster import embedded
 from distinput.runtime.protocol.host import RETRY_SECONDS
 from distinput.runtime.transport.failed import Failed, raised
+from distinput.runtime.transport.forks import check_not_forked
 from distinput.runtime.transport.local_calls import Listener, LocalCall
 
 # Ray's memory monitor fails calls with an error of its own, and the actor is restarted as after any death.
 LOST_CALL = (ActorUnavailableError, OutOfMemoryError)
 ANSWER_SECONDS = 2.0  # for a question that the caller can do without
 CLOSED = "The strategy is closed."
-FORKED = (
-    "A forked process cannot use its parent's connection to Ray. Start the process with 'spawn' and send it "
-    "a stream. In place of torch's DataLoader, use distinput.torch.DataLoader."
-)
 _CHECK_SECONDS = 0.1
 _CAUSE_SECONDS = 5.0
 _GONE = "The strategy's actors are gone: it was closed, or its restarts ran out."
@@ -138,8 +134,7 @@ class Client:
         return self.ask("coordinate", job, method, *arguments, **options)
 
     def _join(self) -> None:
-        if _forked_from_ray:
-            raise DistinputError(FORKED)
+        check_not_forked()
         self.check()
         if not (self.joined and ray.is_initialized()):
             embedded.join(self.address, self.timeout)
@@ -160,18 +155,6 @@ class Client:
             if ref and isinstance(told := _outcome(ref, seconds), DistinputError):
                 return told
         return self.failure or WorkerError(_GONE + details)
-
-
-def _leave_ray_to_the_parent() -> None:
-    """Ray's threads are not in a forked child, and its shutdown at exit would wait for them."""
-    global _forked_from_ray
-    if ray.is_initialized():
-        _forked_from_ray = True
-        atexit.unregister(ray.shutdown)
-
-
-_forked_from_ray = False
-os.register_at_fork(after_in_child=_leave_ray_to_the_parent)
 
 
 def allow_blocking_calls() -> None:

@@ -74,7 +74,7 @@ def _read(memory: Any, largest: int, offset: int, dtype: Any, shape: tuple[int, 
     return array.copy() if array.nbytes * _MINOR <= largest else array
 
 
-def _reduce_tensor(tensor: Any) -> Any:
+def reduce_tensor(tensor: Any) -> Any:
     """A plain tensor on the CPU travels as an array. Any other is left to torch's own pickling."""
     torch = sys.modules["torch"]
     is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
@@ -116,7 +116,7 @@ class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is self._tensor_type:
-            return _reduce_tensor(value)
+            return reduce_tensor(value)
         if value is _placed or value is _tensor:
             return NotImplemented  # cloudpickle is slow to find out that they can go by name.
         if kind is not np.ndarray and kind is not Gather:
