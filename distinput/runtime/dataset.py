@@ -87,9 +87,9 @@ class DistributedIterator(GetNext):
         self.close()
         self._finalizer = weakref.finalize(self, self._reading.close)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         """Go on from `state`."""
-        self._source.load_state_dict(state)
+        self._source.load_state_dict(state, strict)
         self.initialize()
 
     def close(self) -> None:
@@ -172,9 +172,12 @@ class Readable:
         """The steps in a whole epoch, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
         return cardinality_of(self._handle.steps)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next `iter()` go on from `state`, which may come from another topology."""
-        self._set_start(self._handle.read_checkpoint(state))
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Make the next `iter()` go on from `state`, which may come from another topology.
+
+        With `strict=False`, the pipeline may have other weights, further named sources or another batch size.
+        """
+        self._set_start(self._handle.read_checkpoint(state, strict))
 
     def explain(self) -> str:
         """The pipeline, where it is sharded, and why."""
@@ -349,12 +352,12 @@ class DistributedDataset(Readable):
             else:
                 answers(reading.prefetcher.acknowledge(), POLL_SECONDS)
         if self._owner is None:
-            return stats.collect(self._handle, {}, [])
+            return stats.collect(self._handle, self._loaded, {}, [])
         restarts = {
             str(member): member.restarts for member in self._owner.supervisor.members if member.restarts
         }
         run_seconds = np.subtract(self._owner.replicas.seconds, self._run_seconds).tolist()
-        return stats.collect(self._handle, restarts, run_seconds)
+        return stats.collect(self._handle, self._loaded, restarts, run_seconds)
 
     def close(self) -> None:
         """Stop reading, and free what the workers hold. Values that were yielded stay valid."""

@@ -13,7 +13,9 @@ from distinput.errors import check_int
 from distinput.pipeline.core import checkpoint, node, seeds
 from distinput.pipeline.core.node import Node, Seed, drawn_seeds
 from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.ops.bucket import BatchBySize
 from distinput.pipeline.ops.functions import is_collated
+from distinput.pipeline.ops.mix import Sample
 from distinput.pipeline.options import AutoShardPolicy
 from distinput.runtime.actors.supervisor import Supervisor
 from distinput.runtime.client.handle import Handle
@@ -75,6 +77,8 @@ def split_batches(supervisor: Supervisor, plan: Node, delivery: Delivery) -> Han
         )
     if delivery.remainder == "pad" and is_collated(plan):
         raise ValueError('remainder="pad" cannot add rows to what a collate_fn returns. Pad inside that.')
+    if delivery.remainder == "pad" and any(isinstance(each, BatchBySize) for each in plan.walk()):
+        raise ValueError('remainder="pad" needs a fixed batch size, and batch_by_size has none.')
     job = delivery.job(sharding.method, drawn_seeds(plan), seeds.global_seed(plan))
     supervisor.install(job, Recipe(plan, delivery.count))
     known = (sharding.method.one_sequence and delivery.remainder != "drop") or plan.size == math.inf
@@ -88,6 +92,7 @@ def split_batches(supervisor: Supervisor, plan: Node, delivery: Delivery) -> Han
         plan.size if known else None,
         planner.describe(plan, sharding),
         [plan.spec] if plan.exact else [],
+        any(isinstance(each, Sample) and each.names for each in plan.walk()),
     )
 
 

@@ -82,11 +82,9 @@ class Settings:
             if _is_own(name, module)
         }
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and vars(self) == vars(other)
-
-    def adopt(self) -> None:
-        """Like `apply`, and modules that the caller has reloaded will be imported afresh."""
+    @contextmanager
+    def adopted(self) -> Iterator[None]:
+        """For unpickling the caller's functions. Modules that it has reloaded are imported afresh."""
         with _lock:
             importlib.invalidate_caches()
             if any(
@@ -97,6 +95,8 @@ class Settings:
                     sys.modules.pop(name, None)
                     _imported.pop(name, None)
             self.apply()
+        with _importing():
+            yield
 
     def apply(self) -> None:
         """Make them this process's. What has not changed is left alone, since user code may keep state."""
@@ -106,13 +106,13 @@ class Settings:
                 return
             if before is None:
                 sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
-            known = before._environment() if before else {}
-            for name, value in self._environment().items() - known.items():
+            known = before._environment if before else {}
+            for name, value in self._environment.items() - known.items():
                 if value is None:
                     os.environ.pop(name, None)
                 else:
                     os.environ[name] = value
-            for name in known.keys() - self._environment().keys():
+            for name in known.keys() - self._environment.keys():
                 os.environ.pop(name, None)
             if os.path.isdir(self._folder):  # Another machine may not have it.
                 os.chdir(self._folder)
@@ -121,6 +121,7 @@ class Settings:
             for name in self._modules.keys() & sys.modules.keys():
                 self._restore(name, before._modules.get(name) if before else None)
 
+    @functools.cached_property
     def _environment(self) -> dict[str, str | None]:
         pid, digest = self._source
         inherited = _inherited(pid)
@@ -232,8 +233,8 @@ def _describe(name: str, module: ModuleType) -> Module:
             code[place] = function.__code__
         elif not attribute.startswith("__") and (pickled := _plain(value)):
             data[place] = pickled
-    # Later versions of marshal vary with reference counts, and settings are compared.
-    # Later versions of marshal vary with reference counts, and settings are compared.
+    # Later versions of marshal vary with reference counts, and modules are compared.
+    # Later versions of marshal vary with reference counts, and modules are compared.
     return Module(_versions[name][1], marshal.dumps(code, 2), data)
 
 

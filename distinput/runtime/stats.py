@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.client import diagnosis
 from distinput.runtime.client.handle import Handle
 from distinput.runtime.protocol.messages import Reader, Timing
 from distinput.runtime.protocol.schedule import name_of
+from distinput.runtime.transport.client import answers
 
 _WAITING = 0.05  # A reader that waits for less of its time than this is not held up.
 _STRAGGLER = 1.25  # how much longer than the quickest a replica must work to be named
@@ -30,6 +32,10 @@ class Stats(dict[str, Any]):
         lines.append(
             "Buffer fill: " + ", ".join(f"{name} {fill:.0%}" for name, fill in self["buffer_fill"].items())
         )
+        if self["sources"]:
+            lines.append("Sources:")
+        for name, source in self["sources"].items():
+            lines.append("  {}: {examples} examples, {passes:.2f} passes".format(name, **source))
         lines.append(f"Skipped records: {self['skipped_records']}")
         lines.append(
             "Restarts: " + (", ".join(f"{name}: {n}" for name, n in self["restarts"].items()) or "0")
@@ -39,8 +45,13 @@ class Stats(dict[str, Any]):
     __repr__ = __str__
 
 
-def collect(handle: Handle, restarts: dict[str, int], run_seconds: list[float]) -> Stats:
-    """`run_seconds` is how long each replica's actor has worked in `run` on steps from the driver."""
+def collect(
+    handle: Handle, loaded: Position | None, restarts: dict[str, int], run_seconds: list[float]
+) -> Stats:
+    """`run_seconds` is how long each replica's actor has worked in `run` on steps from the driver.
+
+    `loaded` is where the next loop will start, if that has been set since the last.
+    """
     workers, buffers = diagnosis.survey(handle)
     timings: dict[Reader | None, Timing] = {}
     for buffer in filter(None, buffers):
@@ -53,6 +64,10 @@ def collect(handle: Handle, restarts: dict[str, int], run_seconds: list[float]) 
     stages: Counter[str] = Counter()
     for worker in filter(None, workers):
         stages.update(worker.seconds)
+    sources = None
+    if handle.names_sources:
+        position = loaded or (buffers[0] and buffers[0].reached) or Position(0, handle.job.seeds)
+        [sources] = answers([handle.client.call("worker", 0, "sources", handle.job.id, position)()])
     return report(
         readers,
         stages,
@@ -60,6 +75,7 @@ def collect(handle: Handle, restarts: dict[str, int], run_seconds: list[float]) 
         buffer_fill={f"worker {n}": w.nbytes / handle.job.buffer_bytes for n, w in enumerate(workers) if w},
         skipped=sum(worker.skipped for worker in workers if worker),
         restarts=restarts,
+        sources=sources,
     )
 
 
@@ -71,6 +87,7 @@ def report(
     buffer_fill: dict[str, float] | None = None,
     skipped: int = 0,
     restarts: dict[str, int] | None = None,
+    sources: dict[str, dict[str, float]] | None = None,
 ) -> Stats:
     work = {
         name: timing.seconds - timing.waited - timing.synced
@@ -89,6 +106,7 @@ def report(
         buffer_fill=buffer_fill or {},
         skipped_records=skipped,
         restarts=restarts or {},
+        sources=sources or {},
     )
 
 

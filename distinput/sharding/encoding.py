@@ -22,6 +22,7 @@ from distinput.pipeline.core.blocks import Concrete, Rows, Table
 from distinput.pipeline.core.columns import Index, as_selection
 from distinput.pipeline.core.origins import Loss, Origins, Place, nowhere
 from distinput.ragged import Ragged, offsets_of
+from distinput.tensors import reduce_tensor, tensor_type
 
 _LONG_CELL_BYTES = 64  # From here on, slicing each cell is quicker than indexing each byte.
 
@@ -228,7 +229,7 @@ class _RowPickler(pickle.Pickler):
             if (number := self._numbers.setdefault(id(value), len(self.common))) == len(self.common):
                 self.common.append(value)
             return _common, (number,)
-        return NotImplemented
+        return reduce_tensor(value) if type(value) is tensor_type() else NotImplemented
 
 
 class _RowUnpickler(pickle.Unpickler):

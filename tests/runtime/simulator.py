@@ -14,7 +14,7 @@ from distinput.runtime.protocol.coordinator import Coordinator, Journal
 from distinput.runtime.protocol.feeder import Feeder
 from distinput.runtime.protocol.fetcher import Fetcher
 from distinput.runtime.protocol.host import Host, Unreachable
-from distinput.runtime.protocol.messages import NEVER, Chunk, Order, Part, Pulled, Region, Served, Timing
+from distinput.runtime.protocol.messages import NEVER, Chunk, Order, Part, Pulled, Region, Report, Served
 from distinput.runtime.protocol.outbox import Outbox
 from distinput.runtime.protocol.recovery import Installed, Member, Recovery
 from distinput.runtime.protocol.schedule import Exit
@@ -148,7 +148,7 @@ class Buffer(Process):
     async def fetch(self, request):
         if self.coordinator:
             self.coordinator.note_consumed(request.iteration, request.consumed)
-        return await self.feeder.fetch(request, [], Timing())
+        return await self.feeder.fetch(request, [], Report())
 
     async def coordinate(self, job, method, *arguments):
         return await getattr(self.coordinator, method)(*arguments)
@@ -158,7 +158,7 @@ class Worker(Process):
     """One shard. Its value for a replica at a step says which epoch, step and replica it was made for."""
 
     def install(self, jobs, is_last_life):
-        [(self.job, _)] = jobs
+        [(self.job, *_)] = jobs
         self.route, self.memory, self.awaited, self.is_full = (
             self.job.layout.routes[self.number],
             {},
@@ -307,7 +307,7 @@ class Reader(Process):
                 fetcher.hear(await self.deliver("buffer", 0, "coordinate", "job", "reset", lost.incarnation))
         error = ending and ending.error_in(start.epoch)
         self.exit = Exit(iteration, start, None if ending and not error else position, error)
-        self.spawn(self.ask("leave", self.exit, Timing()))
+        self.spawn(self.ask("leave", self.exit, Report()))
         return steps, error and str(error), self.exit.position or start.next_epoch()
 
     async def all(self, calls):

@@ -160,6 +160,52 @@ def test_where_a_run_ended_outlives_the_first_buffer(ray_session, monkeypatch, s
         assert (dist.epoch, dist.state_dict()) == (2, state)
 
 
+def wide(x):
+    return np.full(4000, x)
+
+
+def test_a_rebuild_keeps_its_files_outlasts_an_outage_and_is_blamed_if_it_fails(ray_session, tmp_path):
+    files, outages = write_numbers(tmp_path, [200, 200]), tmp_path / "outages"
+
+    def build(_):
+        if left := int(outages.read_text()):
+            outages.write_text(str(left - 1))
+            raise OSError("503")
+        return numbers(files).map(wide).batch(4)
+
+    outages.write_text("0")
+    with di.Strategy(buffer_bytes=1 << 20, timeout=40) as strategy:
+        stream = strategy.distribute_datasets_from_function(build).replica(0)
+        values = iter(stream)
+        seen = list(islice(values, 60))
+        (tmp_path / "part-0.txt").write_text("-1\n" * 100)
+        outages.write_text("2")
+        kill(strategy, "worker", 0)
+        assert np.concatenate([*seen, *values])[:, 0].tolist() == list(range(400))
+
+        outages.write_text("99")
+        kill(strategy, "worker", 0)
+        with pytest.raises(di.DataError, match="build failed on worker 0: OSError: 503"):
+            list(stream)
+        outages.write_text("0")
+        stream.set_epoch(0)
+        assert len(list(stream)) == 100
+
+
+def test_progress_renews_the_restarts_and_random_functions_draw_the_same_again(ray_session):
+    dataset = Dataset.range(300).map(lambda x: np.full(4000, x + random.random())).batch(4)
+    with di.Strategy(buffer_bytes=1 << 20, timeout=60, max_restarts=1) as strategy:
+        dist = strategy.distribute_dataset(dataset)
+        expected = list(map(frozen, dist))
+        for _ in range(2):
+            dist.set_epoch(0)
+            steps = iter(dist)
+            first = next(steps)
+            kill(strategy, "worker", 0)
+            assert list(map(frozen, [first, *steps])) == expected
+        assert dist.stats()["restarts"] == {"worker 0": 2}
+
+
 def die_at_520(x):
     if x == 520:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -1,4 +1,5 @@
 import pytest
+from support import Tally, settled
 
 import distinput as di
 
@@ -52,6 +53,15 @@ def test_leading_too_far_is_an_error_that_loses_nothing(iterator):
     with pytest.raises(di.DistinputError, match="3 elements ahead"):
         iterator.get_next(0)
     assert [iterator.get_next(1), iterator.get_next(2), iterator.get_next(0)] == [1, 2, 9]
+
+
+def test_no_more_is_made_ahead_than_was_asked_for(iterator, tmp_path):
+    tally = Tally(tmp_path / "calls")
+    iterator.initialize(Dataset.range(10_000).map(tally))
+    for taken in (3, 60):
+        while iterator.get_next()[-1] < taken - 1:
+            pass
+        assert taken < settled(lambda: len(tally.calls), 0.3) <= taken + 3 * (2 + 1)
 
 
 def test_bad_arguments(iterator):

@@ -80,6 +80,13 @@ def test_plain_data_in_the_users_modules(strategy, write_module):
     assert in_worker(strategy, module.look) == module.look(0)
 
 
+def test_each_dataset_keeps_the_settings_that_it_was_distributed_with(strategy, write_module):
+    module, streams = write_module("one"), []
+    for module.size in (1, 2):
+        streams.append(strategy.distribute_dataset(di.Dataset.range(3).map(module.look)).replica(0))
+    assert [(first[1], second[1]) for first, second in zip(*streams, strict=True)] == [("1", "2")] * 3
+
+
 def test_code_is_the_callers_whatever_its_file_says(strategy, write_module):
     module = write_module("one")
     write_module("edited")

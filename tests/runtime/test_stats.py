@@ -1,8 +1,10 @@
 import json
 import time
+from itertools import islice
 
+import numpy as np
 import pytest
-from support import inside, numbers, write_numbers
+from support import inside, numbers, rows, write_numbers
 
 import distinput as di
 
@@ -63,6 +65,20 @@ def test_a_slow_trainer_is_not_waiting_and_skips_are_counted(strategies, tmp_pat
     assert stats["skipped_records"] == 4
     assert stats["summary"].startswith("The trainer is not waiting")
     assert set(stats["buffer_fill"]) == {"worker 0", "worker 1"}
+
+
+def test_named_sources_are_counted_as_far_as_they_were_consumed(strategies):
+    sources = {"even": Dataset.range(0, 40, 2).repeat(), "odd": Dataset.range(1, 400, 2).repeat()}
+    strategy = strategies(4, 2)
+    with strategy.distribute_dataset(Dataset.sample_from_datasets(sources, seed=0).batch(8).take(20)) as dist:
+        for read in (
+            lambda: list(islice(dist, 5)),
+            lambda: [strategy.run(np.concatenate, args=(strategy.run(list, args=(dist,)),))],
+        ):
+            seen = rows(read())
+            odd, stats = sum(row % 2 for row in seen), dist.stats()
+            assert stats["sources"]["odd"] == {"examples": odd, "passes": odd / 200}
+            assert f"even: {len(seen) - odd} examples" in str(stats)
 
 
 def test_figures_go_to_ray_metrics(strategies):

@@ -25,7 +25,7 @@ from distinput.runtime.protocol.messages import (
     News,
     Order,
     Release,
-    Timing,
+    Report,
 )
 from distinput.runtime.protocol.schedule import name_of
 from distinput.runtime.transport.client import Client
@@ -111,11 +111,11 @@ class DeviceBuffer(Restartable[Installed]):
     async def hear(self, job: str, news: News, order: Order | None) -> None:
         (await self._job(job)).feeder.hear(news, order)
 
-    async def fetch(self, request: Fetch, released: list[Release], timing: Timing) -> Any:
+    async def fetch(self, request: Fetch, released: list[Release], report: Report) -> Any:
         installed = await self._job(request.job)
         if installed.coordinator:
             installed.coordinator.note_consumed(request.iteration, request.consumed)
-        return await self._counted(installed, installed.feeder.fetch(request, released, timing))
+        return await self._counted(installed, installed.feeder.fetch(request, released, report))
 
     async def sync(self, job: str, sync: Sync) -> Synced | None:
         """Post to the workers' board. `None` says that there is nothing new yet."""

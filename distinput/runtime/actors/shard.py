@@ -1,6 +1,7 @@
 """One shard in a worker: a thread that makes chunks while there is room for them."""
 
 import asyncio
+import copy
 import threading
 import traceback
 from collections.abc import Callable, Coroutine
@@ -19,15 +20,18 @@ from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.user_code import UserCodeLock
 from distinput.runtime.actors.waiting import Signal
 from distinput.runtime.protocol.host import Gone
-from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Terms, linger
+from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, linger
+from distinput.runtime.protocol.outbox import Outbox
 from distinput.runtime.transport.serialization import pack
 from distinput.runtime.transport.shared_memory import SlotPool
 from distinput.sharding.dealer import Dealer, Values
 from distinput.sharding.exchange import Abandoned, WorkerExchange
 
-_SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
-_MAX_CHUNKS = 4096
 _STOPPED = 2**63  # as an incarnation
+
+
+def _never() -> bool:
+    return False
 
 
 class Shard:
@@ -49,24 +53,20 @@ class Shard:
         self._loop = asyncio.get_running_loop()
         self._produced = Signal()
         self._lock = threading.Condition()
-        self._pull = Pull(job.id, 0, 0, 0, None, [], [], Terms(0, 0, {}))
-        self._ready: list[Chunk] = []
-        self._sent: list[Chunk] = []
-        self._due = NEVER  # when `_ready` is to be sent
-        self._awaited: Callable[[], bool] | None = bool  # what the thread is waiting for, if anything
+        self.outbox = Outbox(job, self._retire)
+        self._due = NEVER  # when the chunks that are ready are to be sent
+        self._awaited: Callable[[], bool] | None = _never  # what the thread is waiting for, if anything
         self._full = False  # whether that is room
-        self._serial = 0
-        self._ordered_at = 0.0
         self._iteration = (0, 0)  # the one being made, and what was skipped before it
-        self._budget = 0
-        self._largest = 0  # of its recent chunks, which is the room that the next may need
-        self._ready_bytes = 0
         self.meter = Meter()
-        self.nbytes = 0
         self._order: Order | None = None  # that the thread has yet to take up
         self._is_running = False
         # One thread for all orders, since user code may hold what belongs to a thread, as SQLite does.
         threading.Thread(target=self._serve, name="distinput-shard", daemon=True).start()
+
+    @property
+    def _pull(self) -> Pull:
+        return self.outbox.pull
 
     @property
     def waiting(self) -> bool:
@@ -81,7 +81,7 @@ class Shard:
 
     def stop(self) -> None:
         with self._lock:
-            self._pull, self._awaited = self._pull._replace(incarnation=_STOPPED), bool
+            self.outbox.pull, self._awaited = self._pull._replace(incarnation=_STOPPED), _never
             self.meter.cancel()
             self._lock.notify_all()
         self._produced.notify()
@@ -93,14 +93,7 @@ class Shard:
                 return Pulled([], waiting=True)
             if request.incarnation > self._pull.incarnation:
                 self._restart(request)
-            self._pull = request
-            sent, self._sent = self._sent, []
-            for chunk in sent:
-                if any(low <= chunk.id <= high for low, high in request.held):
-                    self._sent.append(chunk)
-                else:
-                    self.nbytes -= chunk.nbytes
-                    self._retire(chunk)
+            self.outbox.accept(request)
             self._lock.notify_all()
         self._produced.notify()
 
@@ -113,18 +106,13 @@ class Shard:
             if self._pull is not request:
                 return Pulled([], waiting=True)
             file = None if self.meter.on_open else self.meter.file  # This reply could undo a newer note.
-            return Pulled(self._send(), self.waiting, self.waiting and self._full, file)
-
-    def _send(self) -> list[Chunk]:
-        chunks, self._ready, self._ready_bytes, self._due = self._ready, [], 0, NEVER
-        self._sent += chunks
-        return chunks
+            self._due = NEVER
+            return Pulled(self.outbox.send(), self.waiting, self.waiting and self._full, file)
 
     def _restart(self, request: Pull) -> None:
-        self._send()
-        self._serial, self._ordered_at, self._full = 0, monotonic(), False
+        self._due, self._full = NEVER, False
         # With no order, the shard is not in this incarnation, or this worker has died and missed it.
-        self._awaited = None if request.order else bool
+        self._awaited = None if request.order else _never
         self._order = request.order
         if self._is_running:
             self.meter.cancel()
@@ -140,7 +128,7 @@ class Shard:
                 if (order := self._order) is None or self._pull.incarnation == _STOPPED:
                     return
                 self._order, self._is_running = None, True
-            with suppress(Cancelled):
+            with suppress(Cancelled):  # There is a newer order, or the job has been removed.
                 self._run(order, self._pull.shard, self.meter)
             with self._lock:
                 self._is_running = False
@@ -151,22 +139,23 @@ class Shard:
         iteration, position = order.iteration, order.position
         workers = len(self._job.layout.routes)
         # An eighth is left for slots that readers have finished with, but not yet said so.
-        self._budget = self._job.buffer_bytes * 7 // 8 // len(order.layout.routes[self._worker :: workers])
+        budget = self._job.buffer_bytes * 7 // 8 // len(order.layout.routes[self._worker :: workers])
+        self.outbox.budget = budget
         goes_on = self._job.reads_ahead and order.layout == self._job.layout
-        dealer = partial(self._make_dealer, order.layout, shard, position.seeds, meter, self._budget)
+        dealer = partial(self._make_dealer, order.layout, shard, position.seeds, meter, budget)
         while True:
             self._iteration, exchange = (iteration, meter.skipped), ALONE
             if order.layout.method.one_sequence and workers > 1:
                 wait = partial(self._await, order.incarnation)
-                exchange = self._peers.exchange((order.incarnation, iteration), self._budget // 3, wait)
+                exchange = self._peers.exchange((order.incarnation, iteration), budget // 3, wait)
             with self._user_code.held(self._job.id):
                 is_complete = self._run_epoch(dealer, exchange, order.incarnation, iteration, position)
                 if isinstance(exchange, WorkerExchange) and (exchange.is_used or not is_complete):
-                    with suppress(Abandoned):
+                    with suppress(Abandoned):  # The job is ending, so no worker waits to hear it.
                         exchange.leave()
             meter.close()
             iteration, position = iteration + 1, position.next_epoch()
-            self._wait(order.incarnation, partial(self._may_begin, iteration) if goes_on else bool)
+            self._wait(order.incarnation, partial(self._may_begin, iteration) if goes_on else _never)
 
     def _may_begin(self, iteration: int) -> bool:
         return iteration <= self._pull.terms.begun
@@ -185,17 +174,9 @@ class Shard:
         def stopped() -> bool:
             return not self._pull.terms.wants(iteration, step)
 
-        def has_room() -> bool:
-            held = self._sent[-2:] + self._ready[-2:]
-            fits = (
-                self.nbytes + self._largest + exchanged <= self._budget
-                and len(self._sent) + len(self._ready) < _MAX_CHUNKS
-            )
-            return fits or sum(chunk.id[0] == incarnation for chunk in held) < 2 or stopped()
-
         def wait_for_room() -> None:
             with self._user_code.released(self._job.id):
-                self._wait(incarnation, has_room, for_room=True)
+                self._wait(incarnation, lambda: self.outbox.has_room(exchanged) or stopped(), for_room=True)
 
         error: DistinputError | None = None
         exchanged, dealer = 0, None
@@ -220,13 +201,12 @@ class Shard:
         except Abandoned:  # The worker that left has told the readers why, or its death will.
             return False
         except BaseException as cause:  # Whatever happens, the readers hear of it.
-            error = DataError(
-                f"worker {self._worker} failed: {cause!r}\n\n{traceback.format_exc()}", worker=self._worker
-            )
+            message = f"worker {self._worker} failed: {cause!r}\n\n{traceback.format_exc()}"
+            is_placed = isinstance(cause, DataError) and cause.worker is not None
+            error = copy.copy(cause) if is_placed else DataError(message, worker=self._worker)  # type: ignore[assignment]
+            # Without this worker, the others may never make the steps before its own.
             if dealer and exchange.size > 1 and dealer.route.turns > 1:
-                step = (
-                    position.step
-                )  # Without this worker, the others may never make the steps before its own.
+                step = position.step
         if error or not stopped():
             self._offer(Chunk((incarnation, 0), iteration, step, step if error else NEVER, None, (), error))
         return not (error or stopped())
@@ -256,16 +236,11 @@ class Shard:
 
     def _offer(self, chunk: Chunk) -> None:
         with self._lock:
-            if chunk.id[0] != self._pull.incarnation:
-                self._retire(chunk)
+            if not self.outbox.add(chunk):
                 raise Cancelled
-            self._ready.append(chunk._replace(id=(chunk.id[0], self._serial)))
-            self.nbytes += chunk.nbytes
-            self._ready_bytes += chunk.nbytes
-            self._largest = max(self._largest * 7 // 8, chunk.nbytes)
-            is_urgent = chunk.stop == NEVER or chunk.error or self._ready_bytes >= self._budget * _SEND_AT
-            self._serial += 1
-            if (due := monotonic() + (0 if is_urgent else linger(self._serial - 1))) < self._due:
+            if (
+                due := monotonic() + (0 if self.outbox.is_urgent() else linger(self.outbox.sends))
+            ) < self._due:
                 self._due = due
                 self._loop.call_soon_threadsafe(self._produced.notify)
 

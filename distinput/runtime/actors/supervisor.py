@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import operator
 import secrets
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ import ray
 from distinput.errors import DistinputError, WorkerError
 from distinput.pipeline.core.node import function_name
 from distinput.runtime.actors.buffer import DeviceBuffer
+from distinput.runtime.actors.building import Built
 from distinput.runtime.actors.collective import DEFAULT_BACKEND
 from distinput.runtime.actors.placement import (
     MIN_START_SECONDS,
@@ -25,7 +24,7 @@ from distinput.runtime.actors.placement import (
     unscheduled,
 )
 from distinput.runtime.actors.waiting import RayHost
-from distinput.runtime.actors.worker import Built, InputWorker
+from distinput.runtime.actors.worker import InputWorker
 from distinput.runtime.cluster import embedded
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.protocol.messages import NEVER, Job, Recipe
@@ -41,25 +40,6 @@ logger = logging.getLogger("distinput")
 def new_client(workers: int, buffers: int, timeout: float) -> Client:
     name = f"distinput-{secrets.token_hex(6)}"
     return Client(embedded.address(), name, workers, buffers, timeout, joined=True)
-
-
-@dataclass
-class _WithSettings:
-    """Unpickles as the recipe, once the settings have been adopted."""
-
-    settings: Settings | None
-    recipe: Recipe
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((_Adopted(self.settings), self.recipe), 1)
-
-
-class _Adopted:
-    def __init__(self, settings: Any):
-        self.settings = settings
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Settings.adopt, (self.settings,)
 
 
 class Supervisor:
@@ -106,11 +86,11 @@ class Supervisor:
     def install(self, job: Job, recipe: Recipe) -> list[Built | None]:
         """What each worker has built."""
         self.client.check()
-        stored = ray.put(_WithSettings(Settings(), recipe))
-        self._recovery.jobs[job.id] = Installed(job, stored)
+        stored = [ray.put(Settings()), ray.put(recipe)]
+        installed = self._recovery.jobs[job.id] = Installed(job, stored)
         nodes = () if callable(recipe.source) else recipe.source.walk()
         self._sources[job.id] = [node.describe() for node in nodes if not node.inputs]
-        arguments = {"worker": (job, [stored]), "buffer": (job,)}
+        arguments = {"worker": (job, stored), "buffer": (job,)}
         stage, grace = "loading the pipeline", MIN_START_SECONDS
 
         def stalled(late: list[int]) -> str:
@@ -120,11 +100,12 @@ class Supervisor:
             if callable(recipe.source):
                 workers = self.members[: self.client.workers]
                 self.client.get(
-                    [self._call(each, "load", [stored]) for each in workers], stalled, grace=grace
+                    [self._call(each, "load", job, stored) for each in workers], stalled, grace=grace
                 )
                 stage, grace = function_name(recipe.source), 0
             calls = [self._call(member, "install", *arguments[member.role]) for member in self.members]
-            return self.client.get(calls, stalled, grace=grace)[: self.client.workers]
+            installed.built = built = self.client.get(calls, stalled, grace=grace)[: self.client.workers]
+            return built
         except BaseException:
             self.remove(job.id)
             raise
@@ -165,7 +146,7 @@ class Supervisor:
         self._handles.clear()
         self.client.handles.clear()
         for installed in self._recovery.jobs.values():
-            installed.recipe = None  # The schedule stays, for `state_dict()`.
+            installed.recipe, installed.built = None, ()  # The schedule stays, for `state_dict()`.
 
     def _add(
         self, role: str, number: int, actor_class: type, options: dict[str, Any], *arguments: Any

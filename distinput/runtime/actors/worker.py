@@ -3,6 +3,7 @@
 import asyncio
 import math
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,18 +16,20 @@ import ray
 
 from distinput.errors import DataError, DistinputError
 from distinput.nest import Nest
-from distinput.pipeline.core import checkpoint, node
-from distinput.pipeline.core.cursor import Pace
+from distinput.pipeline import progress, resume
+from distinput.pipeline.core import node
+from distinput.pipeline.core.checkpoint import Position
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Pace
 from distinput.pipeline.core.meter import Meter
-from distinput.pipeline.core.node import Node, function_name, with_seeds, with_seeds_from
-from distinput.pipeline.dataset import Dataset
+from distinput.pipeline.core.node import Node, with_seeds, with_seeds_from
 from distinput.runtime.actors.actor import Restartable, returns_errors
+from distinput.runtime.actors.building import Builder, Built
 from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.shard import Shard
 from distinput.runtime.actors.user_code import UserCodeLock
 from distinput.runtime.actors.waiting import RayHost
 from distinput.runtime.metrics import Gauges
-from distinput.runtime.protocol.messages import Job, Pull, Pulled, Recipe, Region
+from distinput.runtime.protocol.messages import Job, Pull, Pulled, Region
 from distinput.runtime.transport.arena import Location
 from distinput.runtime.transport.client import Client
 from distinput.runtime.transport.shared_memory import SlotPool
@@ -42,15 +45,6 @@ from distinput.threads import in_thread
 _CHUNK_BYTES = 32 << 20
 
 
-class Built(NamedTuple):
-    """What the driver needs to know of a pipeline that a worker has built."""
-
-    identity: str
-    batch_axes: tuple[tuple[int, ...], ...]
-    size: node.Size
-    explanation: str
-
-
 class WorkerStatus(NamedTuple):
     stages: dict[int, str | None]  # what each busy shard is in
     file: str | None
@@ -62,8 +56,7 @@ class WorkerStatus(NamedTuple):
 @dataclass
 class Installed:
     job: Job
-    plan: Node
-    count: Callable[[Any], Any] | None
+    builder: Builder
     pool: SlotPool
     peers: Peers
     gauges: Gauges
@@ -84,20 +77,25 @@ class InputWorker(Restartable[Installed]):
         # A shard that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
 
-    async def _restore(self, jobs: list[tuple[Job, Any]], last_life: bool) -> None:
+    async def _restore(self, jobs: list[tuple[Job, list[Any], Built | None]], last_life: bool) -> None:
+        """Plans are built when they are first needed, where a failure has a reader to go to."""
         self._last_life = last_life
-        await asyncio.gather(*(self.install(job, [recipe]) for job, recipe in jobs), return_exceptions=True)
+        for job, stored, built in jobs:
+            await self._install_once(job.id, partial(self._install, job, stored, built))
 
-    async def load(self, recipe: list[Any]) -> None:
+    async def load(self, job: Job, stored: list[Any]) -> None:
         """Import what the recipe needs, which may be slow without being stuck."""
-        await _in_thread(lambda: ray.get(recipe[0]))
+        await self._install_once(job.id, partial(self._install, job, stored, None))
+        builder = self._jobs[job.id].builder
+        await self._as_user(job.id, lambda: builder.recipe)
 
-    async def install(self, job: Job, recipe: list[Any]) -> Built | None:
-        await self._install_once(job.id, partial(self._install, job, recipe[0]))
-        if job.layout.method is not Method.FUNCTION:
-            return None
-        plan = self._jobs[job.id].plan
-        return Built(checkpoint.identify(plan), plan.batch_axes, plan.size, Dataset(plan).explain())
+    async def install(self, job: Job, stored: list[Any]) -> Built | None:
+        await self._install_once(job.id, partial(self._install, job, stored, None))
+        builder = self._jobs[job.id].builder
+        if job.layout.method is Method.FUNCTION:
+            return await self._as_user(job.id, builder.describe)
+        await self._as_user(job.id, builder.build)
+        return None
 
     async def remove(self, job: str) -> None:
         if installed := await self._uninstall(job):
@@ -132,42 +130,63 @@ class InputWorker(Restartable[Installed]):
 
     async def spec(self, job: str) -> Nest:
         installed = await self._job(job)
-
-        def learn() -> Nest:
-            with self._user_code.held(job):
-                return planner.rewrite(installed.plan, Method.ROWS, node.Shard(0, (1,))).spec
-
         if installed.spec is None or (installed.spec.done() and installed.spec.exception()):
-            installed.spec = _in_thread(learn)
+            installed.spec = self._as_user(job, lambda: self._unsharded(installed).spec)
         return await installed.spec
+
+    async def fit_checkpoint(self, job: str, state: Any, strict: bool) -> Position:
+        """For a checkpoint whose pipeline differs from this one in ways that may be allowed."""
+        installed = await self._job(job)
+        return await self._as_user(job, lambda: resume.load(self._unsharded(installed), state, strict))
+
+    async def sources(self, job: str, position: Position) -> dict[str, dict[str, float]]:
+        installed = await self._job(job)
+        plan = next((plan for _, plan, _ in installed.dealers.values()), installed.builder.plan)
+        return progress.sources(plan, position) if plan else {}
 
     async def status(self, job: str) -> WorkerStatus:
         installed = await self._job(job)
         installed.gauges.record_worker(status := _status(installed))
+        if (holder := self._jobs.get(self._user_code.holder or job)) and holder is not installed:
+            stage = next(filter(None, _status(holder).stages.values()), "the pipeline")
+            return status._replace(
+                stages=dict.fromkeys(status.stages, f"{stage} of another dataset"), file=None
+            )
         return status
 
-    async def _install(self, job: Job, recipe: Any) -> None:
-        plan, count = await _in_thread(lambda: self._build(job, ray.get(recipe)))
+    async def _install(self, job: Job, stored: list[Any], built: Built | None) -> None:
+        settings = self._user_code.settings[job.id] = await stored[0]
+        context = InputContext(self._client.workers, self._number, job.layout.routes[0].total)
         here = ray.get_runtime_context().get_node_id()
-        pool = SlotPool(self._number, here, job.readers, job.buffer_bytes)
-        peers = Peers(RayHost(self._client), job.id, self._number, here)
         self._jobs[job.id] = Installed(
-            job, plan, count, pool, peers, Gauges(job.id, f"worker {self._number}")
+            job,
+            Builder(settings, stored[1], context, built),
+            SlotPool(self._number, here, job.readers, job.buffer_bytes),
+            Peers(RayHost(self._client), job.id, self._number, here),
+            Gauges(job.id, f"worker {self._number}"),
         )
 
-    def _build(self, job: Job, recipe: Recipe) -> tuple[Node, Any]:
-        if isinstance(recipe.source, Node):
-            return recipe.source, recipe.counter
-        context = InputContext(self._client.workers, self._number, job.layout.routes[0].total)
-        try:
-            dataset = recipe.source(context)
-            if not isinstance(dataset, Dataset):
-                raise TypeError(f"The function must return a Dataset, not {type(dataset).__name__}.")
-        except Exception as error:
-            name = function_name(recipe.source)
-            message = f"{name} failed on worker {self._number}: {type(error).__name__}: {error}"
-            raise DataError(f"{message}\n\n{traceback.format_exc()}", name, self._number) from None
-        return dataset.plan, recipe.counter
+    def _as_user(self, job: str, fn: Callable[[], Any]) -> asyncio.Future[Any]:
+        """Run user code, which may never return, beside the event loop."""
+
+        def guarded() -> Any:
+            try:
+                with self._user_code.held(job):
+                    return fn()
+            except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # A loop cannot pass these on.
+                raise DataError(f"A worker was stopped by {error!r}.\n\n{traceback.format_exc()}") from None
+
+        return asyncio.wrap_future(in_thread(guarded, "user-code"))
+
+    def _plan(self, installed: Installed) -> Node:
+        def pause(seconds: float) -> None:
+            with self._user_code.released(installed.job.id):
+                time.sleep(seconds)
+
+        return installed.builder.rebuild(self._client.timeout, pause)
+
+    def _unsharded(self, installed: Installed) -> Node:
+        return planner.rewrite(self._plan(installed), Method.ROWS, node.Shard(0, (1,)))
 
     def _make_dealer(
         self,
@@ -181,22 +200,29 @@ class InputWorker(Restartable[Installed]):
     ) -> Dealer:
         key = (layout.method, layout.weights, seeds)
         if installed.dealers.get(shard, [None])[0] != key:
+            plan = installed.builder.plan
+            if plan is None:
+                with meter.stage("building its pipeline again"):
+                    plan = self._plan(installed)
             if layout.method is Method.FUNCTION:
-                plan = with_seeds_from(installed.plan, seeds[0])
+                plan = with_seeds_from(plan, seeds[0])
             else:
                 plan = planner.rewrite(
-                    with_seeds(installed.plan, seeds), layout.method, node.Shard(shard, layout.weights)
+                    with_seeds(plan, seeds), layout.method, node.Shard(shard, layout.weights)
                 )
-            installed.dealers[shard] = key, plan, Pace(nbytes=min(_CHUNK_BYTES, budget // 6))
+            pace = Pace(
+                nbytes=min(_CHUNK_BYTES, budget // 6), most=1 if installed.job.depth else MAX_BLOCK_ROWS
+            )
+            installed.dealers[shard] = key, plan, pace
         _, plan, pace = installed.dealers[shard]
         if self._last_life:  # If this file kills the worker, the error can name it.
             meter.on_open = lambda file: self._note(buffer, file)
         route = layout.routes[shard]
         max_rows = padded_rows(plan.batch_axes, route) if installed.job.pads else None
-        return Dealer(plan, route, meter, pace, installed.count, max_rows or math.inf)
+        return Dealer(plan, route, meter, pace, installed.builder.recipe.counter, max_rows or math.inf)
 
     def _note(self, buffer: int, file: str) -> None:
-        with suppress(DistinputError):  # The strategy is closing.
+        with suppress(DistinputError):  # The strategy is closing, so no error will need the name.
             self._client.get([self._client.call("buffer", buffer, "note_file", self._number, file)])
 
 
@@ -211,15 +237,5 @@ def _status(installed: Installed) -> WorkerStatus:
         next((shard.meter.file for shard in shards.values() if shard.meter.file and not shard.waiting), None),
         seconds,
         sum(shard.skipped for shard in shards.values()),
-        sum(shard.nbytes for shard in shards.values()),
+        sum(shard.outbox.nbytes for shard in shards.values()),
     )
-
-
-def _in_thread(fn: Callable[[], Any]) -> asyncio.Future[Any]:
-    def guarded() -> Any:
-        try:
-            return fn()
-        except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # An event loop cannot pass these on.
-            raise DataError(f"A worker was stopped by {error!r}.\n\n{traceback.format_exc()}") from None
-
-    return asyncio.wrap_future(in_thread(guarded, "user-code"))

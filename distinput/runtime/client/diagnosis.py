@@ -29,10 +29,13 @@ def of_stall(handle: Handle) -> str:
             causes.append(
                 f"{name_of(reader, handle.job.readers)} has stopped reading, and its buffer is full"
             )
-        for shard in buffer.awaited_shards:
-            if (worker := workers[shard % len(workers)]) and shard in worker.stages:
-                reading = f", reading {worker.file}" if worker.file else ""
-                causes.append(
-                    f"worker {shard % len(workers)} is in {worker.stages[shard] or 'its pipeline'}{reading}"
-                )
+    awaited = {shard % len(workers) for buffer in filter(None, buffers) for shard in buffer.awaited_shards}
+    busy = {number: worker for number, worker in enumerate(workers) if worker and worker.stages}
+    # A worker that waits for another's rows is in no stage, and the other need not be awaited by a buffer.
+    in_a_stage = {number for number, worker in busy.items() if any(worker.stages.values())}
+    blamed = awaited & busy.keys()
+    for number in sorted(blamed if blamed <= in_a_stage else in_a_stage or blamed):
+        stage = next(filter(None, busy[number].stages.values()), "its pipeline")
+        reading = f", reading {busy[number].file}" if busy[number].file else ""
+        causes.append(f"worker {number} is in {stage}{reading}")
     return "; ".join(causes or ["worker 0 may be making a first element, to learn element_spec"]) + "."

@@ -26,6 +26,7 @@ class Handle:
     steps: float | None  # in an epoch, if known
     explanation: str
     specs: list[Nest] = field(default_factory=list, repr=False)
+    names_sources: bool = False  # whether it mixes named sources, whose progress `stats()` gives
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"specs": []}  # A spec may hold types that plain pickle cannot name.
@@ -62,5 +63,14 @@ class Handle:
     def layout_of(self, start: Position) -> Layout:
         return resume.layout_of(start, self.job.layout, self.in_sequence)
 
-    def read_checkpoint(self, state: Any) -> Position:
-        return resume.on_topology(checkpoint.read(state, self.pipeline), self.job.layout, self.in_sequence)
+    def read_checkpoint(self, state: Any, strict: bool) -> Position:
+        try:
+            position = checkpoint.read(state, self.pipeline)
+        except checkpoint.Mismatch:
+            if self.job.layout.method.by_user or (strict and state["version"] == checkpoint.VERSION):
+                raise
+            [position] = self.client.get(
+                [self.client.call("worker", 0, "fit_checkpoint", self.job.id, dict(state), strict)],
+                lambda _: "worker 0, which is fitting the checkpoint to the changed pipeline",
+            )
+        return resume.on_topology(position, self.job.layout, self.in_sequence)

@@ -13,8 +13,8 @@ from distinput.runtime.protocol.messages import (
     NEVER,
     POLL_SECONDS,
     Order,
+    Report,
     Served,
-    Timing,
 )
 from distinput.runtime.transport.client import Call, Cancelled
 
@@ -22,12 +22,12 @@ from distinput.runtime.transport.client import Call, Cancelled
 class Prefetcher:
     """Keeps one segment ahead of the consumer."""
 
-    def __init__(self, assignment: Assignment, timing: Callable[[], Timing]):
+    def __init__(self, assignment: Assignment, report: Callable[[], Report]):
         self.segments: SimpleQueue[Segment | BaseException | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._run, name="distinput-prefetcher", daemon=True)
         self._assignment = assignment
         self._client, self._job = assignment.handle.client, assignment.handle.job
-        self._timing = timing
+        self._report = report
         handle, reader, iteration, start = assignment[:4]
         layout = handle.layout_of(start)
         self._fetcher = Fetcher(self._job.id, reader, iteration, start, layout)
@@ -135,13 +135,13 @@ class Prefetcher:
         with suppress(IndexError):  # The consumer's thread may be emptying the list too.
             while True:
                 self._spent.pop().clear()  # so that its slots are known to be free with the same message
-        own, timing, calls = self._assignment, self._timing(), []
+        own, report, calls = self._assignment, self._report(), []
         fetch = self._fetcher.request(consumed, step)
         for group, workers in self._workers.items():
             calls.append(
-                self._client.call("buffer", group, "fetch", fetch, own.loader.released(workers), timing)
+                self._client.call("buffer", group, "fetch", fetch, own.loader.released(workers), report)
             )
-            timing = Timing()
+            report = Report()
         return calls
 
     def _ask(self, method: str, *arguments: Any) -> Any:

@@ -15,7 +15,7 @@ from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.client import diagnosis
 from distinput.runtime.client.assembly import Assignment, Segment
 from distinput.runtime.client.prefetcher import Prefetcher
-from distinput.runtime.protocol.messages import Timing
+from distinput.runtime.protocol.messages import Report, Timing
 from distinput.runtime.protocol.schedule import Exit
 from distinput.runtime.transport.forks import check_not_forked, is_forked
 from distinput.threads import receive
@@ -44,6 +44,7 @@ class Reading:
         self._ended: float | None = None
         self._steps = self._dropped = 0
         self._waited = 0.0
+        self._reached: Position | None = None  # once it has left: its last step, even at the epoch's end
         self._reported = Timing()
         self._lock = threading.RLock()
         self.prefetcher = Prefetcher(assignment, self.unreported)
@@ -78,7 +79,7 @@ class Reading:
             with suppress(DistinputError):  # A job that is closed or has failed has no next iteration.
                 self.handle.client.coordinate(self.handle.job.id, "confirm", self._reader, self.exit)
 
-    def unreported(self) -> Timing:
+    def unreported(self) -> Report:
         with self._lock:
             seconds = (self._ended or perf_counter()) - self._began
             total = Timing(
@@ -88,7 +89,8 @@ class Reading:
                 all_reduce_seconds[0] - self._synced,
             )
             delta, self._reported = total.plus(self._reported, -1), total
-        return delta
+            reached = self._reached or self._segment.position(length_hint(self.items))
+        return Report(delta, (self.iteration, reached) if self.handle.names_sources else None)
 
     def _refill(self) -> None:
         start = perf_counter()
@@ -153,6 +155,7 @@ class Reading:
                 return
             position = None if finished else self.position()
             self.exit = exit = self.exit or Exit(self.iteration, self._start, position, self._error)
+            self._reached = self._reached or self._segment.position(length_hint(self.items))
             self._steps -= length_hint(self.items)
             self._segment.items.clear()  # in place, which ends `items` too
             self._taken = []

@@ -20,7 +20,7 @@ from distinput.runtime.protocol.messages import (
     Ending,
     Order,
     Reader,
-    Timing,
+    Report,
 )
 from distinput.runtime.protocol.schedule import Consumed, Exit, Schedule
 
@@ -106,9 +106,9 @@ class Coordinator:
         track = self._timeline.tracks.get(self._schedule.next_iteration(reader) - 1)
         return self._change(Schedule.begin, reader, token, track.released if track else None)
 
-    async def leave(self, reader: Reader | None, exit: Exit, timing: Timing) -> Ending | None:
+    async def leave(self, reader: Reader | None, exit: Exit, report: Report) -> Ending | None:
         """Returns where another reader left the iteration, if one did."""
-        self._feeder.record(reader, timing)
+        self._feeder.record(reader, report)
         if reader is None and exit.position is None:
             self._schedule.leave(reader, exit)  # The driver needs no copy of its own exit.
         else:

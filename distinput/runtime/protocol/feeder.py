@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from distinput.errors import DistinputError
+from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.protocol.agreement import Agreement, Group
 from distinput.runtime.protocol.host import Gone, Host, Unreachable
 from distinput.runtime.protocol.hub import Superseded
@@ -22,6 +23,7 @@ from distinput.runtime.protocol.messages import (
     Pull,
     Reader,
     Release,
+    Report,
     Served,
     Timing,
     linger,
@@ -35,6 +37,7 @@ class BufferStatus(NamedTuple):
     awaited_shards: list[int]
     awaited_readers: list[Reader]
     timings: dict[Reader | None, Timing]
+    reached: Position | None
 
 
 class Feeder:
@@ -43,6 +46,7 @@ class Feeder:
         self.changed = host.signal()
         self.timings: dict[Reader | None, Timing] = defaultdict(Timing)
         self.failure: DistinputError | None = None
+        self._reached: tuple[int, Position] | None = None  # by the reader that is furthest on
         self._job = job
         self._host = host
         self._group = group
@@ -70,16 +74,18 @@ class Feeder:
                 self.spawn(self._pull(shard))
         self.changed.notify()
 
-    def record(self, reader: Reader | None, timing: Timing) -> None:
-        self.timings[reader] = self.timings[reader].plus(timing)
+    def record(self, reader: Reader | None, report: Report) -> None:
+        self.timings[reader] = self.timings[reader].plus(report.timing)
+        reached = filter(None, (self._reached, report.reached))
+        self._reached = max(reached, key=lambda each: (each[0], each[1].step), default=None)
 
     async def fetch(
-        self, request: Fetch, released: list[Release], timing: Timing
+        self, request: Fetch, released: list[Release], report: Report
     ) -> Served | Missing | Ending | None:
         """`None` if the reader wanted no step, or if its step is not there yet."""
         for release in released:
             self._released[release[0]].append(release)
-        self.record(request.reader, timing)
+        self.record(request.reader, report)
         self.timeline.move(request.reader, request.iteration, request.consumed)
         self.changed.notify()
         if (step := request.step) is None:
@@ -94,7 +100,9 @@ class Feeder:
     def status(self) -> BufferStatus:
         shards = set(self.timeline.awaited_shards())
         readers = self.timeline.slowest_readers() if shards & self._full or self.timeline.is_clogged() else []
-        return BufferStatus(sorted(shards - self._full), readers, dict(self.timings))
+        return BufferStatus(
+            sorted(shards - self._full), readers, dict(self.timings), self._reached and self._reached[1]
+        )
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         """Nobody awaits `work`, so an error in it fails the job on every buffer, and readers hear of it."""

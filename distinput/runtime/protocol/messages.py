@@ -173,6 +173,13 @@ class Timing(NamedTuple):
         return Timing(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
+class Report(NamedTuple):
+    """What a reader tells its buffer for `stats()`."""
+
+    timing: Timing = Timing()
+    reached: tuple[int, Position] | None = None  # an iteration and its last consumed step, if that is wanted
+
+
 class Fetch(NamedTuple):
     job: str
     reader: Reader | None  # `None` is the driver, which stands for all readers.
@@ -207,4 +214,4 @@ def linger(sent: int) -> float:
 
 def identity(start: Position) -> Position:
     """What tells two starts apart. Replicas that load the same step may hold different snapshots."""
-    return start._replace(snapshots=())
+    return start._replace(snapshots=(), earlier="{}")

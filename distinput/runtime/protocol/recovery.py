@@ -1,6 +1,6 @@
 """The supervisor's side: noticing deaths, giving restarted actors their jobs again, and when to give up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ class Installed:
 
     job: Job
     recipe: Any  # for workers
+    built: Sequence[Any] = ()  # what each worker made of it
     schedule: bytes | None = None  # for the coordinator, once it has changed
 
 
@@ -46,8 +47,11 @@ class Recovery:
         """They name their life: a repeated call must not give two lives the same count of restarts."""
         jobs = list(self.jobs.values())
         if member.role == "worker":
+            own = [
+                (each.job, each.recipe, each.built[member.number] if each.built else None) for each in jobs
+            ]
             is_last_life = member.streak >= member.max_restarts
-            return member.life, [(each.job, each.recipe) for each in jobs], is_last_life
+            return member.life, own, is_last_life
         return member.life, [(each.job, each.schedule) for each in jobs], member.restarts
 
     async def supervise(self, member: Member) -> None:

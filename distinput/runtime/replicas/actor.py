@@ -101,7 +101,8 @@ class Replica:
         return ray.get_runtime_context().get_node_id()
 
     async def adopt(self, settings: Settings) -> None:
-        await asyncio.to_thread(settings.adopt)  # A failed run may still hold the functions' thread.
+        with settings.adopted():
+            pass  # The function is unpickled with its own call.
 
     async def let_go(self, job: str) -> None:
         """Returns once no stream of `job` is left here. A function may have kept one for a later `run`."""

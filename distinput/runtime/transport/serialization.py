@@ -6,7 +6,6 @@ This is pickle between a job's own processes, with arrays laid out beside the pi
 import io
 import pickle
 import struct
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from distinput.pipeline.core.blocks import Concrete, Table
 from distinput.pipeline.core.collate import Cut
 from distinput.pipeline.core.columns import Gather, gather, objects
 from distinput.runtime.protocol.messages import Region
+from distinput.tensors import reduce_tensor, tensor_type
 
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("QQ")  # the bytes of the pickle, and of the largest array
@@ -74,25 +74,6 @@ def _read(memory: Any, largest: int, offset: int, dtype: Any, shape: tuple[int, 
     return array.copy() if array.nbytes * _MINOR <= largest else array
 
 
-def reduce_tensor(tensor: Any) -> Any:
-    """A plain tensor on the CPU travels as an array. Any other is left to torch's own pickling."""
-    torch = sys.modules["torch"]
-    is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
-    if is_special or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return NotImplemented
-    try:
-        return _tensor, (tensor.numpy(force=True), None)
-    except TypeError:  # NumPy has no such dtype, as with bfloat16.
-        return _tensor, (tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy(), tensor.dtype)
-
-
-def _tensor(array: np.ndarray, dtype: Any) -> Any:
-    import torch
-
-    tensor = torch.from_numpy(array)
-    return tensor if dtype is None else tensor.view(dtype)
-
-
 def _reduce(array: np.ndarray) -> Any:
     if array.dtype != object or not set(map(type, items := array.ravel().tolist())) <= {str, bytes}:
         return array.__reduce__()
@@ -111,16 +92,15 @@ class _Pickler(cloudpickle.CloudPickler):
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[tuple[int, Any]] = []
         self.size = 0
-        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+        self._tensor_type = tensor_type()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is self._tensor_type:
             return reduce_tensor(value)
-        if value is _placed or value is _tensor:
-            return NotImplemented  # cloudpickle is slow to find out that they can go by name.
         if kind is not np.ndarray and kind is not Gather:
-            return super().reducer_override(value)
+            # cloudpickle is slow to find out that a function can go by name.
+            return NotImplemented if value is _placed else super().reducer_override(value)
         if value.dtype.hasobject or not value.nbytes:
             return _reduce(value.array() if kind is Gather else value)
         offset = self.size
