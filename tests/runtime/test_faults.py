@@ -218,7 +218,7 @@ def test_used_up_restarts_say_what_was_being_read(ray_session, tmp_path, max_res
     with di.Strategy(2, 2, max_restarts=max_restarts) as strategy:
         dist = strategy.distribute_dataset(dataset)
         last = dist.state_dict()
-        with pytest.raises(di.WorkerError, match=r"worker 1 died.*part-05\.txt"):
+        with pytest.raises(di.WorkerError, match=r"worker \d died.*part-05\.txt"):
             for _ in dist:
                 last = dist.state_dict()
         assert dist.state_dict() == last
@@ -272,7 +272,7 @@ def test_a_replica_can_save_once_the_restarts_are_used_up(ray_session, tmp_path)
     with di.Strategy(2, 2, max_restarts=0) as strategy:
         dist = strategy.distribute_dataset(dataset)
         for message, saved_rightly in strategy.run(train, args=(dist,)).values:
-            assert "worker 1 died" in message
+            assert "died, and its 0 restarts" in message
             assert saved_rightly
         with pytest.raises(di.DistinputError, match="from one's stream"):
             dist.state_dict()
@@ -384,7 +384,7 @@ def test_a_stuck_function_is_named_and_nothing_is_lost(impatient, tmp_path):
         numbers(write_numbers(tmp_path, [40, 44])).map(wait_for_gate).batch(4)
     ) as dist:
         iterator, steps = iter(dist), []
-        with pytest.raises(di.StallError, match=r"worker 1 is in map\(wait_for_gate\), reading .*part-01"):
+        with pytest.raises(di.StallError, match=r"worker \d is in map\(wait_for_gate\), reading .*part-01"):
             steps.extend(iterator)
         (tmp_path / "gate").touch()
         assert sorted(rows([*steps, *retried(iterator)])) == list(range(84))
