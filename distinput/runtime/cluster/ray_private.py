@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from distinput.errors import DistinputError
@@ -165,11 +166,28 @@ def reload_settings() -> None:
         loader.reset_cache()
 
 
-def add_collective_group(name: str, group: Any) -> None:
-    """Make `group` the one that `ray.util.collective` finds by `name`, on a Ray with no backend registry."""
-    manager = importlib.import_module("ray.util.collective.collective")._group_mgr
-    manager._name_group_map[name] = group
-    getattr(manager, "_group_name_map", {})[group] = name
+def collective_library() -> Any:
+    """`ray.util.collective`, with the registry of backends that it lacks before Ray 2.56."""
+    try:
+        library: Any = importlib.import_module("ray.util.collective")
+    except ImportError:  # Those versions import torch for one function, which only GLOO calls.
+        gloo = ModuleType("ray.util.collective.collective_group.torch_gloo_collective_group")
+        vars(gloo)["get_master_address_metadata_key"] = None
+        sys.modules[gloo.__name__] = gloo
+        library = importlib.import_module("ray.util.collective")
+    if hasattr(library, "register_collective_backend"):
+        return library
+    backends: dict[str, type] = {}
+    init_built_in, manager = library.init_collective_group, library.collective._group_mgr
+
+    def init(size: int, rank: int, backend: str, name: str, timeout: int) -> None:
+        if backend not in backends:
+            return init_built_in(size, rank, backend, name, timeout)
+        group = manager._name_group_map[name] = backends[backend](size, rank, name)
+        getattr(manager, "_group_name_map", {})[group] = name
+
+    library.register_collective_backend, library.init_collective_group = backends.__setitem__, init
+    return library
 
 
 def override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:

@@ -30,6 +30,9 @@ class Ranks(ABC):
     def broadcast(self, value: T) -> T:
         """Rank 0's `value`."""
 
+    def assemble(self) -> None:  # noqa: B027
+        """Wait for all, and name those who do not come, where a `gather` could wait without end."""
+
     def meeting_host(self) -> str:
         """A machine that all ranks reach over the job's network."""
         return socket.gethostname()
