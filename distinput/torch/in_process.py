@@ -31,7 +31,7 @@ def run(epoch: Epoch, dataset: Any, order: Order | None, ranks: Ranks, meter: Me
     for _, block in forced(epoch.deliveries(hands, dataset), context, None, Pace(most=1)):
         delivery: Delivery
         for delivery in block.values():
-            yield delivery, sum(ranks.gather(delivery.count)) if epoch.settings.has_count else None
+            yield delivery, sum(ranks.gather(delivery.counted)) if epoch.settings.has_count else None
 
 
 class _Ticket(NamedTuple):

@@ -123,7 +123,7 @@ class Pinned:
             return delivery._replace(batch=pin_memory(delivery.batch)), count
 
 
-def _plain(count: float) -> int | float:
+def _plain(count: Any) -> int | float:
     return int(count) if count == int(count) else count
 
 

@@ -16,7 +16,7 @@ import torch
 from ray import cloudpickle
 
 from distinput.runtime.cluster import ray_private
-from distinput.runtime.transport import serialization
+from distinput.tensors import reduce_tensor
 
 _LARGE_BYTES = 1 << 16
 
@@ -75,7 +75,7 @@ def _pickled(value: Any) -> list[memoryview]:
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor:
-            return serialization.reduce_tensor(value)
+            return reduce_tensor(value)
         if type(value) in (np.ndarray, np.memmap):
             return _reduce_mapped(value)
         return super().reducer_override(value)

@@ -54,7 +54,7 @@ class Share(NamedTuple):
 class Delivery(NamedTuple):
     batch: Any
     seat: Seat
-    count: float = 0.0  # by the user's function, or `FAILED`
+    counted: float = 0.0  # by the user's function, or `FAILED`
     error: BaseException | None = None
 
 
@@ -183,7 +183,7 @@ class _Collate:
             if self.fetches:
                 examples = cargo.dataset.__getitems__(examples)
             batch = cargo.collate_fn(examples if self.settings.is_batched else examples[0])
-            count = float(cargo.count(batch)) if cargo.count and not seat.is_repeat else 0.0
+            count = float(cargo.count_fn(batch)) if cargo.count_fn and not seat.is_repeat else 0.0
             if count < 0:
                 raise ValueError(f"count must not return a negative number, and returned {count}.")
             return Delivery(batch, seat, count)

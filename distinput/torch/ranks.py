@@ -38,8 +38,12 @@ class GroupRanks(Ranks):
         if self.rank < 0:
             raise ValueError("This rank is not a member of the loader's group.")
 
+    @property
+    def _resolved(self) -> Any:
+        return self._group or distributed.group.WORLD
+
     def assemble(self) -> None:
-        group = self._group or distributed.group.WORLD
+        group = self._resolved
         roll = _rolls.get(group) or _rolls.setdefault(group, _Roll(group.get_group_store()))
         roll.call(self.rank, self.size, self._timeout)
         # Nobody leaves a gather before all have entered it, and so have seen the whole roll.
@@ -60,7 +64,7 @@ class GroupRanks(Ranks):
         return pickle.loads(box[0]) if self.rank else value
 
     def meeting_host(self) -> str:
-        store = (self._group or distributed.group.WORLD).get_group_store()
+        store = self._resolved.get_group_store()
         while isinstance(store, distributed.PrefixStore):
             store = store.underlying_store
         return getattr(store, "host", None) or super().meeting_host()

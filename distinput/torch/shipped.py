@@ -58,7 +58,7 @@ class Shipped(Supply):
         return cargo
 
     def order(self) -> Order | None:
-        return self._shipment.order and self._shipment.order.open()
+        return self._shipment.order.open() if self._shipment.order else None
 
     def portable(self, error: BaseException) -> BaseException:
         return Failed.of(error, f"worker {self._worker}").error

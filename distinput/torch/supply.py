@@ -25,7 +25,7 @@ class Cargo(NamedTuple):
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
-    count: Callable[[Any], Any] | None
+    count_fn: Callable[[Any], Any] | None
     worker_init_fn: Callable[[int], Any] | None
 
 

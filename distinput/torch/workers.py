@@ -66,18 +66,18 @@ class Workers:
         self._jobs: dict[int, _Job] = {}
         self._begun = 0
         self._cargo: Parcel | None = None
-        nodes = None
+        nodes: list[str] = []
         if ranks.size > 1:
             for other in list(_open):  # A process can be in one Ray, and theirs may be this rank's alone.
                 if other._ranks.size == 1 and not other.jobs_in_use():
                     other.close()
             nodes = meet(ranks)
         # The other ranks need this one's process if it has started their Ray, or a node of it.
-        self._is_needed = bool(nodes) and nodes.index(nodes[ranks.rank]) == ranks.rank  # type: ignore[union-attr]
+        self._is_needed = bool(nodes) and nodes.index(nodes[ranks.rank]) == ranks.rank
 
         def start() -> None:
             options: dict[str, Any] = {"timeout": timeout, "buffer_bytes": buffer_bytes}
-            self._strategy = Strategy(ranks.size, ranks.size * count, replica_nodes=nodes, **options)
+            self._strategy = Strategy(ranks.size, ranks.size * count, replica_nodes=nodes or None, **options)
 
         ranks.first(start)
         self._closing: SimpleQueue[None] = SimpleQueue()
@@ -160,7 +160,7 @@ def _only(deliveries: list[Delivery]) -> Delivery:
 
 
 def _count(delivery: Delivery) -> float:
-    return delivery.count
+    return delivery.counted
 
 
 def _rank_variables(reports_rank: bool) -> dict[str, str]:
