@@ -121,8 +121,8 @@ class CsvFormat(TableFormat, LineFormat):
         return self.align(file, byte) if self._has_quoted_lines else self._line_end(file, byte)
 
     def boundary(self, file: File, byte: int) -> int:
-        if not 0 < byte < file.size or self.schema is None:
-            return 0 if byte <= 0 else file.size
+        if self.quote is None or self.schema is None or not 0 < byte < file.size:
+            return self.align(file, byte)
         with suppress(BadRecord):  # the reader meets it too, and reports it
             if header := self._header(file):
                 for chunk in self._chunks(file, header.body, None, self._record_ends):

@@ -155,7 +155,7 @@ class ParquetFormat(TableFormat):
                 chosen = select(
                     found, self._wanted(found) + (self.filter.reads(found) if self.filter else [])
                 )
-                pick = self.filter and partial(self.filter.row_groups, partition=keys)
+                pick = partial(self.filter.row_groups, partition=keys) if self.filter else None
                 layout, integers = survey(file, footer, stored, chosen, pick)
             except (BadRecord, ValueError) as error:
                 if not is_damage(error):

@@ -45,7 +45,7 @@ class TableFormat(Format):
 
     def ragged(self) -> Nest:
         if not self.schema:
-            return None
+            return None if self.schema is None else True  # JSON values that are not objects
         spec = spec_of_schema(self.schema)
         marks = map_leaves(lambda leaf: leaf.shape[:1] == (None,), spec)
         return marks | {field.name: True for field in self.schema if field.type == ANY}
