@@ -23,6 +23,7 @@ from reading import (
     values_in,
 )
 
+from distinput import Dataset
 from distinput.errors import DataError
 from distinput.formats import jsonl
 from distinput.formats.base import BadRecord
@@ -333,3 +334,20 @@ def test_damage_never_moves_a_line():
         lines = [line for line in content.split(b"\n") if line.strip(b" \t\r")]
         for row, line in zip(rows, lines, strict=True):
             assert isinstance(row, BadRecord) or row["id"] == json.loads(line.decode("latin-1"))["id"]
+
+
+def test_late_types_and_chat_turns_reach_replicas(strategies, tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl, "SAMPLE_BYTES", 200)
+    late = [{"n": 0.5, "s": "\ud83d"}, {"n": None, "s": [{"role": "user", "calls": [1]}]}]
+    rows = [{"n": n, "s": "text"} for n in range(40)] + late
+    (tmp_path / "rows.jsonl").write_text(dumped(rows))
+    dataset = Dataset.from_jsonl(tmp_path / "rows.jsonl")
+    with strategies(2, 2).distribute_dataset(dataset.take(41).batch(8)) as steps:
+        found = [
+            pair for step in steps for part in step.values for pair in zip(part["n"], part["s"], strict=True)
+        ]
+    assert found == [(row["n"], row["s"]) for row in rows[:41]]
+    with strategies(2, 2).distribute_dataset(dataset.map(lambda row: json.dumps(row["s"])).batch(8)) as steps:
+        assert [json.loads(s) for step in steps for part in step.values for s in part] == [
+            row["s"] for row in rows
+        ]

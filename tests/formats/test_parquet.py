@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 from decimal import Decimal
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from reading import check_cuts, prepared, quarters, quick, records, saved, values, values_in
 
 from distinput.errors import DataError
+from distinput.formats import parquet_rows
 from distinput.formats.base import BadRecord, is_damage
 from distinput.formats.parquet import ParquetFormat
 from distinput.nest import leaves
@@ -359,3 +361,11 @@ def test_nulls_in_a_map_can_be_filled(tmp_path):
         {"counts": {"key": ["a", "b"], "value": [1, -1]}},
         {"counts": {"key": [], "value": []}},
     ]
+
+
+def test_a_lack_of_memory_is_never_damage(tmp_path, monkeypatch):
+    form, (file,) = prepared(ParquetFormat(), folder_of(tmp_path, {"x": [1]}))
+    monkeypatch.setattr(parquet_rows, "open_reader", mock.Mock(side_effect=pa.ArrowMemoryError()))
+    with pytest.raises(BadRecord) as caught:
+        list(records(form, file))
+    assert not is_damage(caught.value)
