@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import sys
 
 import ray
 
@@ -24,13 +25,23 @@ def is_forked() -> bool:
 
 
 def _leave_ray_to_the_parent() -> None:
-    """At exit, Ray's Python handler would wait for those threads, and its C++ handler would crash."""
     global _is_forked
-    if ray.is_initialized():
+    if ray.is_initialized() and not _is_forked:
         _is_forked = True
-        atexit.unregister(ray.shutdown)
-        if hasattr(libc := ctypes.CDLL(None), "on_exit"):  # It runs after Python has ended, before Ray's.
-            libc.on_exit(libc._exit, None)
+        atexit.unregister(ray.shutdown)  # It would wait for those threads.
+        atexit.register(_skip_rays_destructors)
+
+
+def _skip_rays_destructors() -> None:
+    """They would crash: those of its Python objects as the interpreter ends, and those of C++ after it."""
+    held = [
+        vars(module).copy()
+        for name, module in sys.modules.copy().items()
+        if name.startswith("ray.") and module
+    ]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 os.register_at_fork(after_in_child=_leave_ray_to_the_parent)
