@@ -63,8 +63,8 @@ class Handler(BaseHTTPRequestHandler):
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
         elif isinstance(self.fault, int):
-            code = {403: "AccessDenied", 503: "SlowDown"}.get(self.fault, "Other")
-            headers = {"Retry-After": "1"} if self.fault == 429 else {}
+            code = {301: "PermanentRedirect", 403: "AccessDenied", 503: "SlowDown"}.get(self.fault, "Other")
+            headers = {429: {"Retry-After": "1"}, 301: {"x-amz-bucket-region": "eu-west-1"}}.get(self.fault)
             self.reply(self.fault, f"<Error><Code>{code}</Code></Error>".encode(), headers)
         elif "list-type" in query:
             self.list_bucket(query.get("prefix", ""), query.get("delimiter"))

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -230,6 +231,24 @@ def test_what_a_plain_request_is_refused_goes_through_s3fs(store):
     (file,) = remote_files(store, 1)
     store.answer = lambda request: None if "botocore" in request.headers["User-Agent"].lower() else 400
     assert file.read(0, 5) + file.read(5, 9) == CONTENT[:9]
+
+
+def test_a_worker_learns_the_region_of_a_bucket(store):
+    store.put("a", CONTENT)
+    store.answer = lambda request: None if "/eu-west-1/" in request.headers["Authorization"] else 301
+    files = find_files("s3://data/a", None, store.options)
+    (file,) = pickle.loads(pickle.dumps(files))
+    assert file.read(0, 5) == CONTENT[:5]
+    store.forget()
+    assert file.read(5, 9) == CONTENT[5:9] and len(store.times) == 1
+
+
+def test_anonymous_requests_are_not_signed(store):
+    store.put("a", CONTENT)
+    store.answer = lambda request: 403 if "Authorization" in request.headers else None
+    (file,) = find_files("s3://data/a", None, {"endpoint_url": store.url, "anon": True})
+    store.forget()
+    assert file.read(5, 9) == CONTENT[5:9] and len(store.times) == 1
 
 
 def test_expected_ranges_are_joined_fetched_once_and_forgotten(store):

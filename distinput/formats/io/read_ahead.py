@@ -23,7 +23,7 @@ ACTIVE_BYTES = 64 << 20
 MAX_BYTES = 256 << 20  # in the process, with what suspended iterators hold
 MAX_WINDOW_BYTES = 32 << 20
 MAX_REQUEST_BYTES = 4 << 20
-MIN_REQUEST_BYTES = 128 << 10  # An active expectation may hold this much over any budget.
+MIN_REQUEST_BYTES = 64 << 10  # Whatever the budget, an active expectation gets one such request ahead.
 _MAX_WAITING = 256
 _STALE_BYTES = 3 * MAX_WINDOW_BYTES  # A chunk that goes unused while this much is requested was skipped.
 _MAX_GAP_BYTES = 1 << 20
@@ -152,6 +152,8 @@ class Expectation:
             chunk = self._chunks[-1]
         chunk.last_used = self._requested
         self.fill(position, window, request_bytes)
+        if self._chunks == [chunk]:
+            self._request(position, MIN_REQUEST_BYTES)
         if was_waiting and self.number is not None:
             _ledger.last_read = self.number
             _ledger.begin_waiting()

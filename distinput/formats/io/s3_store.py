@@ -5,6 +5,7 @@ A read through s3fs takes several times the processor time, and does not tell wh
 
 import hashlib
 import hmac
+import math
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from distinput.formats.io.files import File
 
 _LOOK_UPS = 64  # at once
+_LOCATED_SECONDS = 300.0  # so that one passing refusal does not slow the rest of a long run
 _ALGORITHM = "AWS4-HMAC-SHA256"
 _EMPTY_BODY = hashlib.sha256().hexdigest()
 
@@ -37,13 +39,14 @@ class _Bucket(NamedTuple):
 class S3Store(Store):
     _http: Any = None  # for its session
     _bucket: _Bucket | None = None
-    _is_located = False
+    _located_at = -math.inf
+    _region: str | None = None  # once a refusal has named it
 
     async def read(self, file: "File", start: int, stop: int) -> bytes:
         filesystem = await self.filesystem()
         name, key, version = filesystem.split_path(file.key)
-        if not self._is_located:
-            self._bucket, self._is_located = await _locate(filesystem, name), True
+        if time.monotonic() > self._located_at + _LOCATED_SECONDS:
+            self._bucket, self._located_at = await _locate(filesystem, name), time.monotonic()
         if not (bucket := self._bucket) or version:
             return await super().read(file, start, stop)
         url, signed = URL(bucket.url + quote(key), encoded=True), {}
@@ -54,12 +57,16 @@ class S3Store(Store):
         try:
             sent = await get(self._http, url, f"bytes={start}-{stop - 1}", **signed)
             return await read_range(sent, file, start, stop)
-        except (Refusal, aiohttp.ClientSSLError) as error:
-            if isinstance(error, Refusal) and error.status >= 400 and not is_lasting(error):
+        except aiohttp.ClientSSLError:
+            pass  # botocore has certificates of its own.
+        except Refusal as refusal:
+            if refusal.status >= 400 and not is_lasting(refusal):
                 raise
-        # botocore has certificates of its own, words a refusal best, and learns the bucket's region from it.
-        data = await super().read(file, start, stop)
-        located = await _locate(filesystem, name)
+            if (region := refusal.headers.get("x-amz-bucket-region", self._region)) != self._region:
+                self._region = region
+                await self.connect(again=True)
+        data = await super().read(file, start, stop)  # If this is refused too, botocore says why.
+        located = await _locate(await self.filesystem(), name)
         self._bucket = None if located == bucket else located  # The same request would be refused again.
         return data
 
@@ -67,6 +74,8 @@ class S3Store(Store):
         config = {"signature_version": "s3v4", "max_pool_connections": _LOOK_UPS}
         config |= options.get("config_kwargs") or {}
         options = {"use_listings_cache": False, **options, "config_kwargs": config}
+        if self._region:
+            options["client_kwargs"] = {**(options.get("client_kwargs") or {}), "region_name": self._region}
         filesystem, key = super()._new_filesystem(options)
         filesystem.connect()
         self._http = open_filesystem("http://", {})[0]

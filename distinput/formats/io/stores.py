@@ -67,8 +67,15 @@ class Store:
 
     async def filesystem(self) -> Any:
         if os.getpid() not in self._connections:
-            await in_thread("connect", 1, self._connect)
+            await self.connect()
         return self._connections[os.getpid()][0]
+
+    async def connect(self, again: bool = False) -> None:
+        def connect() -> None:
+            if again or os.getpid() not in self._connections:
+                self._connections[os.getpid()] = self._new_filesystem(self.options)
+
+        await in_thread("connect", 1, connect)  # A file system may use the event loop as it is made.
 
     async def key_of(self, url: str) -> str:
         filesystem = await self.filesystem()
@@ -100,10 +107,6 @@ class Store:
         if self.protocol != "hf" and (file.version or len(data) != stop - start):
             check_version(file, await self.stat(file.key))
         return data
-
-    def _connect(self) -> None:
-        if os.getpid() not in self._connections:
-            self._connections[os.getpid()] = self._new_filesystem(self.options)
 
     def _new_filesystem(self, options: dict[str, Any]) -> tuple[Any, str]:
         return open_filesystem(self.url, options)
