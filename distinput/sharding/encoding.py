@@ -6,21 +6,22 @@ comes back with the types that it had.
 
 import io
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distinput import nest
+from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table
 from distinput.pipeline.core.columns import Index, as_selection
-from distinput.pipeline.core.origins import Loss, Origins, Place, nowhere
+from distinput.pipeline.core.origins import Loss, Origins, Place
 from distinput.ragged import Ragged, offsets_of
 from distinput.tensors import reduce_tensor, tensor_type
 
@@ -45,41 +46,29 @@ class Column(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    model: Rows | Table  # the block, without its elements
+    """A table, whose `structure` has the number of a column for each leaf; or a list, in one column."""
+
     columns: list[Column]
+    structure: Nest = None
+    model: dict[str, Any] | None = None  # the other fields of a list's `Rows`
 
     @property
     def is_numeric_table(self) -> bool:
-        return isinstance(self.model, Table) and all(each.read is columns.gather for each in self.columns)
+        return all(column.read is columns.gather for column in self.columns)
 
     def take(self, index: Index) -> "Encoded":
-        return Encoded(self.model, [column.take(index) for column in self.columns])
+        return self._replace(columns=[column.take(index) for column in self.columns])
 
-    def table(self, leaves: Sequence[Any], index: Index, origins: Origins) -> Table:
-        assert isinstance(self.model, Table)
-        return Table(nest.map_leaves(leaves.__getitem__, self.model.data), index, origins)
+    def nested(self, leaves: Sequence[Any]) -> Nest:
+        return nest.map_leaves(leaves.__getitem__, self.structure)
 
     def decode(self, index: Index, origins: Origins) -> Concrete:
         if self.is_numeric_table:
-            return self.table([column.data for column in self.columns], index, origins)
+            return Table(self.nested([column.data for column in self.columns]), index, origins)
         values = [column.at(index) for column in self.columns]
-        if isinstance(self.model, Table):
-            return self.table(values, range(len(index)), origins)
-        return replace(self.model, items=values[0], origins=origins)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        model: Any = self.model
-        if isinstance(model, Table):
-            return _table, (model.data, self.columns)
-        return _rows, (replace(model, origins=None), self.columns)  # type: ignore[arg-type]
-
-
-def _table(structure: Any, parts: list[Column]) -> Encoded:
-    return Encoded(Table(structure, range(0), nowhere(0)), parts)
-
-
-def _rows(model: Rows, parts: list[Column]) -> Encoded:
-    return Encoded(model, parts)
+        if self.model is None:
+            return Table(self.nested(values), range(len(index)), origins)
+        return Rows(values[0], origins, **self.model)
 
 
 def encode(block: Concrete) -> Encoded:
@@ -102,12 +91,14 @@ def _if_portable(item: Any, position: int, origins: Origins) -> Any:
 
 
 def _encode(block: Concrete) -> Encoded:
-    if isinstance(block, Table) and all(map(_is_flat, nest.leaves(block.data))):
-        whole = block.index == range(len(nest.leaves(block.data)[0])) if type(block.index) is range else False
-        data, numbers = block.data if whole else block.gathered(), iter(range(sys.maxsize))
-        return _table(nest.map_leaves(lambda _: next(numbers), data), list(map(_of_leaf, nest.leaves(data))))
+    if isinstance(block, Table) and all(map(_is_flat, leaves := nest.leaves(block.data))):
+        is_whole = isinstance(block.index, range) and block.index == range(len(leaves[0]))
+        data, numbers = block.data if is_whole else block.gathered(), count()
+        return Encoded(list(map(_of_leaf, nest.leaves(data))), nest.map_leaves(lambda _: next(numbers), data))
     rows = block.rows()
-    return _rows(replace(rows, items=[]), [_of_values(rows.items)])
+    return Encoded(
+        [_of_values(rows.items)], model={"failed": rows.failed, "raw": rows.raw, "ragged": rows.ragged}
+    )
 
 
 def _is_flat(leaf: Any) -> bool:
@@ -125,7 +116,9 @@ def _of_values(values: Sequence[Any]) -> Column:
     kind: Any = type(first) if len(set(map(type, values))) == 1 else object
     if kind is str:
         with suppress(UnicodeEncodeError):  # half a surrogate pair
-            return Column(_texts, _joined(list(map(str.encode, values))))
+            data = np.frombuffer("\0".join([*values, ""]).encode(), np.uint8)
+            if len(ends := np.flatnonzero(data == 0)) == len(values):
+                return Column(_texts, Ragged(data, np.append(0, ends + 1)))
     elif kind is bytes:
         return Column(_blobs, _joined(values))
     elif kind in (int, float, bool):
@@ -170,7 +163,13 @@ def _blobs(cells: Ragged, index: Index) -> list[bytes]:
 
 
 def _texts(cells: Ragged, index: Index) -> list[str]:
-    return list(map(bytes.decode, _blobs(cells, index)))
+    """Each ends in a NUL, so neighbours are copied, decoded and split at one stroke."""
+    rows = as_selection(index)
+    starts, stops = cells.offsets[:-1][rows], cells.offsets[1:][rows]
+    edges = np.ones(len(starts) + 1, bool)
+    edges[1:-1] = starts[1:] != stops[:-1]
+    runs = map(slice, starts[edges[:-1]].tolist(), stops[edges[1:]].tolist())
+    return b"".join(map(cells.values.data.__getitem__, runs)).decode().split("\0")[:-1]
 
 
 def _numbers(array: np.ndarray, index: Index) -> list[Any]:

@@ -19,7 +19,7 @@ from distinput.pipeline.core.exchange import Exchange, Part, Task
 from distinput.pipeline.core.origins import nowhere
 from distinput.sharding.board import PartId, Session, Sync, Synced
 from distinput.sharding.encoding import encode
-from distinput.sharding.exchanged import Exchanged, Run, Storage, Stored
+from distinput.sharding.exchanged import Exchanged, Run, Runs, Storage, Stored
 
 _POST_SECONDS = 0.002  # Parts that come quicker than this share a message.
 _MOST_PARTS_AHEAD = 64
@@ -235,6 +235,6 @@ class WorkerExchange(Exchange):
             elif sender == self.worker:
                 weakref.finalize(lease, self._holdings.unkept.append, fact.location)
             part = Stored(self._transport, fact.location, fact.rows, fact.nbytes, [*fact.failures], lease)
-            block = Exchanged([Run(part, 0, fact.rows)], range(fact.rows), nowhere(0))
+            block = Exchanged(Runs([Run(part, 0, fact.rows)]), range(fact.rows), nowhere(0))
         if stream:
             stream.arrived.append((fact, Part(block, fact.facts)))

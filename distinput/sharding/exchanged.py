@@ -3,21 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from distinput import nest
+from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import (
     ROW_BYTES,
     Block,
     Concrete,
     Joined,
+    Table,
     begun,
     join_indices,
     join_origins,
 )
-from distinput.pipeline.core.columns import Index, Selection, as_array, grouped, inverse, select
+from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, grouped, inverse, select
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.origins import Origins, nowhere
 from distinput.ragged import offsets_of
@@ -82,13 +86,52 @@ class Run(NamedTuple):
     stop: int
 
 
-class Exchanged(Block):
-    """Rows `index` of `runs` laid end to end."""
+class Runs:
+    """Runs of parts laid end to end. The blocks that are taken from one block share it."""
 
-    def __init__(self, runs: Sequence[Run], index: Index, origins: Origins):
-        if len(runs) == 1 and isinstance(index, range) and index.step == 1:
-            part, start, _ = runs[0]
-            runs, index = [Run(part, start + index.start, start + index.stop)], range(len(index))
+    def __init__(self, runs: Sequence[Run]):
+        self.each = runs
+        self.bounds = offsets_of([run.stop - run.start for run in runs])
+        self.rows = int(self.bounds[-1])
+
+    def locate(self, index: Index) -> np.ndarray:
+        """The number of each row's run."""
+        return self.bounds.searchsorted(as_array(index), "right") - 1
+
+    @cached_property
+    def row_bytes(self) -> float:
+        return max(part.nbytes / part.rows for part, _, _ in self.each)
+
+    @cached_property
+    def failures(self) -> list[int]:
+        return [
+            first + row - run.start
+            for run, first in zip(self.each, self.bounds.tolist(), strict=False)
+            for row in run.part.failures
+            if run.start <= row < run.stop
+        ]
+
+    @cached_property
+    def table(self) -> Nest:
+        """One array for each column, from which a shuffled batch is a single gather. Or `None`."""
+        parts = [run.part.open() for run in self.each]
+        tables = [part for part in parts if part and part.is_numeric_table]
+        if len(tables) < len(parts) or any(each.structure != tables[0].structure for each in tables):
+            return None
+        leaves = [
+            [column.data[run.start : run.stop] for column in table.columns]
+            for table, run in zip(tables, self.each, strict=True)
+        ]
+        try:
+            return tables[0].nested(list(map(columns.concatenate, zip(*leaves, strict=True))))
+        except columns.Irregular:
+            return None
+
+
+class Exchanged(Block):
+    """Rows `index` of `runs`."""
+
+    def __init__(self, runs: Runs, index: Index, origins: Origins):
         self._runs = runs
         self._index = index
         self.origins = origins
@@ -100,29 +143,23 @@ class Exchanged(Block):
         return Exchanged(self._runs, select(self._index, selection), self.origins.take(selection))
 
     def failures(self) -> list[int]:
-        if not any(run.part.failures for run in self._runs):
-            return []
-        failed = [
-            first + row - run.start
-            for run, first in zip(self._runs, self._bounds().tolist(), strict=False)
-            for row in run.part.failures
-            if run.start <= row < run.stop
-        ]
-        return np.flatnonzero(np.isin(as_array(self._index), failed)).tolist()
+        failed = self._runs.failures
+        return np.flatnonzero(np.isin(as_array(self._index), failed)).tolist() if failed else []
 
     def volume(self) -> int:
-        part = self._runs[0].part
-        return max(len(self), len(self) * part.nbytes // part.rows // ROW_BYTES)
+        return int(len(self) * max(1, self._runs.row_bytes / ROW_BYTES))
 
     def force(self) -> Concrete:
-        return (len(self._runs) > 1 and self._as_one_table()) or self._gathered(None)
+        runs = self._runs
+        if len(runs.each) > 1 and len(self) * _SPARSE >= runs.rows and runs.table is not None:
+            return Table(nest.map_leaves(columns.borrowed, runs.table), self._index, self.origins)
+        return self._gathered(None)
 
     def advance(self, limit: Limit) -> tuple[Block, int]:
-        part = self._runs[0].part
-        count = max(limit.least, min(len(self), limit.nbytes * part.rows / part.nbytes))
+        count = int(max(limit.least, min(len(self), limit.nbytes / self._runs.row_bytes)))
         if count >= len(self):
             return self.force(), len(self)
-        return begun(self.take(slice(int(count))).force(), self.take(slice(int(count), None))), int(count)
+        return begun(self.take(slice(count)).force(), self.take(slice(count, None))), count
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         return self.take(elements)._gathered(np.array([starts, stops]))
@@ -145,59 +182,43 @@ class Exchanged(Block):
             )
         return pieces[0] if order is None else Joined(pieces, inverse(order), bounds, self.origins).force()
 
-    def _as_one_table(self) -> Concrete | None:
-        """All runs in one array for each column, from which a shuffled batch is a single gather."""
-        if len(self) * _SPARSE < sum(run.stop - run.start for run in self._runs):
-            return None
-        leaves, first = [], self._runs[0].part.open()
-        for part, start, stop in self._runs:
-            opened = part.open()
-            if not (first and opened and opened.is_numeric_table and opened.model.data == first.model.data):  # type: ignore[union-attr]
-                return None
-            leaves.append([column.data[start:stop] for column in opened.columns])
-        assert first is not None
-        try:
-            return first.table(
-                list(map(columns.concatenate, zip(*leaves, strict=True))), self._index, self.origins
-            )
-        except columns.Irregular:
-            return None
-
-    def _bounds(self) -> np.ndarray:
-        return offsets_of([run.stop - run.start for run in self._runs])
-
     def _rows_by_part(self) -> tuple[np.ndarray | None, list[tuple[Stored, Index]]]:
         """The rows wanted of each part, and unless there is only one, their positions in this block."""
-        if len(self._runs) == 1 or not len(self):
-            part, start, stop = self._runs[0]
-            return None, [(part, select(range(start, stop), columns.as_selection(self._index)))]
-        bounds, index = self._bounds(), as_array(self._index)
-        owners = bounds.searchsorted(index, "right") - 1
-        order, counts = grouped(owners, len(self._runs))
-        rows, edges = (index - bounds[owners])[order], offsets_of(counts)
+        runs = self._runs
+        if len(runs.each) == 1 or not len(self):
+            part, start, stop = runs.each[0]
+            return None, [(part, select(range(start, stop), as_selection(self._index)))]
+        owners = runs.locate(self._index)
+        order, counts = grouped(owners, len(runs.each))
+        rows, edges = (as_array(self._index) - runs.bounds[owners])[order], offsets_of(counts)
         return order, [
-            (self._runs[run].part, rows[edges[run] : edges[run + 1]] + self._runs[run].start)
+            (runs.each[run].part, rows[edges[run] : edges[run + 1]] + runs.each[run].start)
             for run in counts.nonzero()[0].tolist()
         ]
 
     @classmethod
     def merge(cls, blocks: Sequence["Exchanged"]) -> Block:
+        origins = join_origins(blocks)
+        if all(block._runs is blocks[0]._runs for block in blocks):
+            return Exchanged(blocks[0]._runs, join_indices([block._index for block in blocks]), origins)
         runs: list[Run] = []
         indices, total = [], 0
         for block in blocks:
             own, index = block._used_runs()
-            indices.append(select(range(total, 1 << 62), columns.as_selection(index)))
+            indices.append(select(range(total, 1 << 62), as_selection(index)))
             runs += own
             total += sum(run.stop - run.start for run in own)
-        return Exchanged(runs, join_indices(indices), join_origins(blocks))
+        return Exchanged(Runs(runs), join_indices(indices), origins)
 
     def _used_runs(self) -> tuple[Sequence[Run], Index]:
-        """Without the runs that no row comes from, which joining again and again would hold for ever."""
-        bounds = self._bounds()
-        if len(self._runs) == 1 or (isinstance(self._index, range) and len(self) == bounds[-1]):
-            return self._runs, self._index
-        index = as_array(self._index)
-        owners = bounds.searchsorted(index, "right") - 1
-        is_used = np.bincount(owners, minlength=len(self._runs)) > 0
-        dropped = np.cumsum(np.diff(bounds) * ~is_used)
-        return [self._runs[run] for run in is_used.nonzero()[0].tolist()], index - dropped[owners]
+        """Without what no row comes from, which joining again and again would hold for ever."""
+        runs, index = self._runs, self._index
+        if len(runs.each) == 1 and isinstance(index, range) and index.step == 1:
+            part, start, _ = runs.each[0]
+            return [Run(part, start + index.start, start + index.stop)], range(len(index))
+        if len(runs.each) == 1 or (isinstance(index, range) and len(index) == runs.rows):
+            return runs.each, index
+        owners = runs.locate(index)
+        is_used = np.bincount(owners, minlength=len(runs.each)) > 0
+        dropped = np.cumsum(np.diff(runs.bounds) * ~is_used)
+        return [runs.each[run] for run in is_used.nonzero()[0].tolist()], as_array(index) - dropped[owners]
