@@ -20,6 +20,7 @@ from distinput import Dataset
 
 # Rows in the large input: for work on whole arrays, on each row, and for slow work on each row.
 MANY, SOME, FEW = 262_144, 65_536, 16_384
+A_TENTH = [("i0", "<", 10_000)]
 
 
 class Case(NamedTuple):
@@ -51,6 +52,10 @@ def is_even(number: Any) -> Any:
 
 def flip(row: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return row[::-1] if rng.random() < 0.5 else row
+
+
+def last_turn(chat: dict[str, Any]) -> str:
+    return chat["messages"][-1]["content"]
 
 
 def refuse_two(number: int) -> int:
@@ -155,6 +160,16 @@ CASES = {
         MANY,
         lambda x: Dataset.from_parquet(x.parquet).batch(BATCH),
         lambda x: loops.tables(x.parquet, lambda path: pyarrow.parquet.ParquetFile(path).read()),
+    ),
+    "from_jsonl, chat turns": Case(
+        FEW,
+        lambda x: Dataset.from_jsonl(x.chats).map(last_turn).batch(BATCH),
+        lambda x: stacked(map(last_turn, loops.json_lines(x.chats)), object),
+    ),
+    "from_parquet, filters": Case(
+        MANY,
+        lambda x: Dataset.from_parquet(x.parquet, filters=A_TENTH).batch(BATCH),
+        lambda x: loops.tables(x.parquet, partial(pyarrow.parquet.read_table, filters=A_TENTH)),
     ),
     "from_tfrecord": Case(
         FEW,

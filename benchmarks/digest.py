@@ -23,7 +23,7 @@ def digest(batch: Any, path: str = "") -> int:
 
 def checksum(values: np.ndarray) -> int:
     if values.dtype == object:
-        return sum(crc32(each if isinstance(each, bytes) else str(each).encode()) for each in values.flat)
+        return sum(crc32(each.encode() if isinstance(each, str) else each) for each in values.flat)
     bits = values.view(f"u{values.itemsize}")
     if values.itemsize > 1:  # Scrambled, or 1 and 4 would pass for 2 and 3. Bytes are too many to widen.
         bits = bits * _ODD

@@ -59,9 +59,8 @@ def tables(paths: Sequence[str], read: Callable[[str], Any]) -> Batches:
         yield from column_chunks({name: table[name].to_numpy() for name in table.column_names}, BATCH)
 
 
-def chats(paths: Sequence[str]) -> Batches:
-    for group in groups(line for path in paths for line in read_lines(path)):
-        yield {"messages": np.fromiter((json.loads(line)["messages"] for line in group), object)}
+def json_lines(paths: Sequence[str]) -> Iterator[Any]:
+    return (json.loads(line) for path in paths for line in read_lines(path))
 
 
 def whole_files(paths: Sequence[str]) -> Batches:
