@@ -1,4 +1,4 @@
-"""Mix two corpora by weight, tokenize and pack them, and fit a unigram model to the real tokens.
+"""Tokenize two corpora, mix them by shares of the tokens, pack them, and fit a unigram model.
 
 Each line is a document. The default corpora come with Python: the prose of its language reference, and the
 code of asyncio. The default tokenizer, GPT-2's, is downloaded from the Hugging Face hub; `--tokenizer words`
@@ -43,17 +43,16 @@ def load_tokenizer(name: str, corpora: list[di.Dataset]) -> Tokenizer:
     return tokenizer
 
 
-def mix(corpora: list[di.Dataset], weights: list[float], documents: int) -> di.Dataset:
-    # Repeated, or the weights would hold only until the first corpus ran out.
-    endless = [corpus.shuffle(10_000, seed=0).repeat() for corpus in corpora]
-    return di.Dataset.sample_from_datasets(endless, weights, seed=0).take(documents)
-
-
-def pack(documents: di.Dataset, tokenizer: CompiledTokenizer, length: int) -> di.Dataset:
+def mix(
+    corpora: list[di.Dataset], tokenizer: CompiledTokenizer, weights: list[float], documents: int
+) -> di.Dataset:
     def tokenize(text: str) -> np.ndarray:
         return np.array(tokenizer.encode(text).ids, np.int32)
 
-    return documents.map(tokenize).pack(length)
+    # Repeated, or the weights would hold only until the first corpus ran out.
+    endless = [corpus.shuffle(10_000, seed=0).repeat().map(tokenize) for corpus in corpora]
+    named = dict(zip(("prose", "code"), endless, strict=True))
+    return di.Dataset.sample_from_datasets(named, weights, seed=0, size=len).take(documents)
 
 
 def real_tokens(batch: Packs) -> np.ndarray:
@@ -75,8 +74,8 @@ def train(stream: di.ReplicaStream, vocabulary_size: int) -> tuple[np.ndarray, l
 
 def main(argv: list[str] | None = None) -> np.ndarray:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", nargs=2, metavar="FILES", help="two files, folders or globs of text")
-    parser.add_argument("--weights", nargs=2, type=float, default=[0.7, 0.3])
+    parser.add_argument("--data", nargs=2, metavar="FILES", help="prose and code: files, folders or globs")
+    parser.add_argument("--weights", nargs=2, type=float, default=[0.7, 0.3], help="shares of the tokens")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help='a name, a file, or "words"')
     parser.add_argument("--documents", type=int, default=20_000)
     parser.add_argument("--length", type=int, default=256, help="tokens in a pack")
@@ -85,7 +84,7 @@ def main(argv: list[str] | None = None) -> np.ndarray:
     with tempfile.TemporaryDirectory() as scratch, di.Strategy(num_replicas=2) as strategy:
         corpora = read_corpora(args.data or default_corpora(scratch))
         tokenizer = load_tokenizer(args.tokenizer, corpora).compile()
-        dataset = pack(mix(corpora, args.weights, args.documents), tokenizer, args.length).batch(16)
+        dataset = mix(corpora, tokenizer, args.weights, args.documents).pack(args.length).batch(16)
         dist = strategy.distribute_dataset(dataset, count=lambda batch: len(real_tokens(batch)))
         seen, losses = strategy.run(train, args=(dist, tokenizer.get_vocab_size())).values[0]
     print(f"{seen.sum()} tokens in {len(losses)} steps; loss {losses[0]:.3f} -> {losses[-1]:.3f}")

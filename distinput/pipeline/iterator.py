@@ -46,6 +46,9 @@ class GetNext:
 class DatasetIterator(GetNext):
     """One epoch of a dataset."""
 
+    _snapshot: tuple[Mark | None, str]  # of the last mark that was saved
+    _ended: bool
+
     def __init__(self, plan: Node, start: Position, on_load: Callable[[Node, Position], None]):
         self._on_load = on_load
         self._meter = Meter()
@@ -98,7 +101,7 @@ class DatasetIterator(GetNext):
     def _start(self, plan: Node, position: Position) -> None:
         self._plan, self._began = plan, position
         self._mark, self._stop = position.mark(0, position.step), position.step  # as of the end of `_items`
-        self._snapshot: tuple[Mark | None, str] = None, ""  # of the last mark that was saved
+        self._snapshot = None, ""
         self._items: Iterator[Nest] = iter([])
         self._runs: Iterator[tuple[Mark, Any]] | None = None
         self._failures = 0  # raised since the last element: a checkpoint does not count them as consumed

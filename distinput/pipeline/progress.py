@@ -94,9 +94,9 @@ def _marks(node: Node, mark: Mark) -> Iterator[tuple[Node, Mark]]:
             below = moved(state[0] if state else _START, skip)
         case Filter():
             below = moved(state or _START, skip)
-        case PackWhole() | BatchBySize() | Window() | Unbatch():
+        case PackWhole() | Window() | Unbatch():
             below = state or _START
-        case Pack() | Bucket() | FlatMap():
+        case Pack() | Bucket() | BatchBySize() | FlatMap():
             below = state[0] if state else _START
         case Repeat():
             below = [state and state[1], skip]

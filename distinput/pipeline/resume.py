@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -21,6 +21,7 @@ from distinput.pipeline.core.exchange import ALONE, Exchange
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, State, drawn_seeds, with_seeds
+from distinput.pipeline.ops.bucket import BatchBySize
 from distinput.pipeline.ops.combine import Enumerate
 from distinput.pipeline.ops.dropping import Dropping
 from distinput.pipeline.ops.functions import Map, RandomMap
@@ -59,8 +60,8 @@ def load(plan: Node, state: Any, strict: bool) -> Position:
     if mixes := [then for then, now in pairs if isinstance(then, Sample) and _differ(then, now)]:
         position = _keep_weights(saved, mixes, position)
     for then, now in pairs:
-        if isinstance(then, Batch) and _differ(then, now):
-            position = _at_a_row(plan, then, now, position)
+        if isinstance(then, Batch | BatchBySize) and _differ(then, now):
+            position = _resized(plan, then, now, position)
     return position
 
 
@@ -72,6 +73,8 @@ def _as_saved(node: Node, identities: list[Any], is_last_batch: bool) -> Node:
         node = _with_weights(node, json.loads(found[1]))
     elif is_last_batch and isinstance(node, Batch) and (found := re.match(r"\w*batch\((\d+)", text)):
         node = replace(node, sizes=(int(found[1]),)) if len(node.sizes) == 1 else node
+    elif is_last_batch and isinstance(node, BatchBySize) and (found := re.search(r", (\d+), window=", text)):
+        node = replace(node, max_total=int(found[1]))
     is_last_batch &= saved is None or isinstance(node, Map | Dropping | Repeat | Take | Enumerate)
     inputs = [_as_saved(each, identities, is_last_batch) for each in reversed(node.inputs)]
     return node.with_inputs(inputs[::-1])
@@ -141,16 +144,21 @@ def _keep_weights(saved: Node, changed: list[Sample], position: Position) -> Pos
     return position._replace(earlier=json.dumps(earlier, separators=(",", ":")))
 
 
-def _at_a_row(plan: Node, then: Batch, now: Node, position: Position) -> Position:
-    """`position`, with a state that begins at its very row, and so holds for any batch size."""
+def _resized(plan: Node, then: Batch | BatchBySize, now: Node, position: Position) -> Position:
+    """`position`, with a state from which `now` can go on where `then` stopped."""
 
-    def by_batches(node: Node) -> Node:
+    def as_it_was(node: Node) -> Node:
         if node is not now:
-            return node.with_inputs([by_batches(node.input)])
-        settings = {field.name: getattr(then, field.name) for field in fields(Batch)}
-        return _SingleBatches(**settings | {"inputs": (_Hurried(inputs=now.inputs),)})
+            return node.with_inputs([as_it_was(node.input)])
+        inputs = (_Hurried(inputs=now.inputs),)
+        if isinstance(then, BatchBySize):
+            return then.with_inputs(inputs)
+        return _SingleBatches(then.collate, then.drop_remainder, then.sizes, then.operation, inputs=inputs)
 
-    mark = _next_mark(by_batches(plan), position, position.mark(0, position.step))
+    # A batch's state begins at its very row. A window's must be that of the last batch consumed.
+    mark = position.mark(0, position.step)
+    back = int(isinstance(then, BatchBySize) and mark[1] > 0)
+    mark = moved(_next_mark(as_it_was(plan), position, moved(mark, -back)), back)
     return position._replace(snapshots=(checkpoint.snapshot(mark, position.step),))
 
 

@@ -156,6 +156,24 @@ def test_a_batch_size_changes_under_a_repeat(steps, drop):
     ][:4]
 
 
+@pytest.mark.parametrize(("steps", "old_batches"), [(1, 2), (3, 0), (4, 2)])
+@pytest.mark.parametrize("budget", [2, 6])
+def test_a_token_budget_changes_with_the_next_window(steps, old_batches, budget):
+    def build(budget):
+        return D.range(60).batch_by_size(lambda x: 1, budget, window=12).filter(len)
+
+    with odd_blocks(steps + budget):
+        before = rows(iterator := iter(build(4)), steps)
+        changed = resumed(build(budget), iterator.state_dict())
+        first = next(changed).tolist()
+        after = [
+            first,
+            *(batch.tolist() for batch in resumed(build(budget), changed.state_dict(), strict=True)),
+        ]
+    assert before + [row for batch in after for row in batch] == list(range(60))
+    assert list(map(len, after)) == [4] * old_batches + [budget] * (len(after) - old_batches)
+
+
 def test_a_change_on_the_last_step_leaves_an_empty_rest():
     iterator = iter(D.range(10).batch(5))
     rows(iterator, 2)
@@ -215,3 +233,24 @@ def test_an_older_checkpoint_opens_with_a_weight_of_zero_but_cannot_be_changed()
     assert rows(resumed(build([1, 0, 2]), iterator.state_dict(), strict=True)) == [225, 205, 219, 7]
     with pytest.raises(di.CheckpointError, match="format 1 or 2"):
         resumed(build([1, 0, 3]), WITH_AN_IDLE_SOURCE)
+
+
+def test_streams_of_real_workers_each_load_a_change_by_themselves(strategies):
+    then, now = (
+        mix({"web": 1, "code": 1}).shuffle(9).batch(4),
+        mix({"web": 0, "code": 1, "math": 1}).shuffle(9).batch(6),
+    )
+    strategy = strategies(2, 2)
+    with strategy.distribute_dataset(then) as dist:
+        before = Counter(row // 100 for step in islice(dist, 9) for row in strategy.gather(step))
+        state, sources = dist.state_dict(), dist.stats()["sources"]
+    assert sources["web"] == {"examples": before[0], "passes": before[0] / SOURCE_ROWS}
+    with strategy.distribute_dataset(now) as dist:
+        with pytest.raises(di.CheckpointError, match="strict=False"):
+            dist.load_state_dict(state)
+        streams = [dist.replica(0), dist.replica(1)]
+        for stream in streams:
+            stream.load_state_dict(state, strict=False)
+        found = [rows(values) for values in zip(*streams, strict=True)]
+        assert found == [batch.tolist() for batch in resumed(now, state)]
+        assert dist.stats()["sources"]["math"] == {"examples": SOURCE_ROWS, "passes": 1}

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 from block_sizes import odd_blocks
-from pipelines import jitter, read_numbers, write_files
+from pipelines import jitter, plain, read_numbers, write_files
 from simulation import Simulation
 from support import leads_of_interrupting_saves, read_through_ctrl_c
 
@@ -211,10 +211,10 @@ def test_one_process_and_workers_read_each_others_checkpoints(tmp_path):
     lines = read_numbers(write_files(tmp_path, [6, 6])).batch(4)
     resumed = Simulation(lines, 2, 2).values(saved(lines))
     assert [value.tolist() for value in resumed] == [[4, 5], [1000, 1001], [1002, 1003], [1004, 1005]]
-    numbers = D.range(6).batch(4)
-    assert rest(numbers, next(Simulation(numbers, 2, 2).steps()).state)[0].tolist() == [4, 5]
+    assert plain(rest(lines, next(Simulation(lines, 2, 2).steps()).state)) == plain(list(lines)[1:])
+    by_files = lines.with_options(auto_shard_policy="FILE")
     with pytest.raises(di.CheckpointError, match="sharded over workers"):
-        rest(lines, next(Simulation(lines, 2, 2).steps()).state)
+        rest(by_files, next(Simulation(by_files, 2, 2).steps()).state)
 
 
 def test_an_interrupted_iterator_goes_on_where_it_was():

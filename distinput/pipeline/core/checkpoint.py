@@ -86,7 +86,7 @@ def check_fit(identities: list[Any], pipeline: str, strict: bool = True) -> None
         allows = "Loading it with strict=False allows" if strict else "strict=False allows only"
         raise Mismatch(
             f"The checkpoint does not fit this dataset: {differences}. {allows} other weights, further named "
-            "sources, and another size for the last batch() if no operation regroups its batches."
+            "sources, and another size for the last batching, if no operation regroups its batches."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -150,6 +151,14 @@ class BatchBySize(SizedGrouping):
     operation: ClassVar[str] = "batch_by_size"
 
     def run(self, context: Context, state: State) -> Blocks:
+        mark, budget = state or (None, self.max_total)
+        if budget != self.max_total:  # A changed resume: the open window keeps the budget that it had.
+            cursor, windows = replace(self, max_total=budget)._windows(context, mark)
+            yield from islice(windows, 1)
+            mark = cursor.mark()
+        yield from self._windows(context, mark)[1]
+
+    def _windows(self, context: Context, mark: Mark | None) -> tuple[SizedCursor, Blocks]:
         batcher = Batcher(self.stage, self.collate, context.meter)
 
         def group(block: Block, sizes: np.ndarray) -> tuple[Block, np.ndarray]:
@@ -161,7 +170,10 @@ class BatchBySize(SizedGrouping):
 
         problem = f"A size of {{:.15g}} is more than max_total={self.max_total}."
         work = self.sizing(context, lambda sizes: sizes > self.max_total, problem)
-        return in_windows(SizedCursor(self.input, self.upstream(context), state, work), self.window, group)
+        cursor = SizedCursor(self.input, self.upstream(context), mark, work)
+        return cursor, (
+            ([start, self.max_total], block) for start, block in in_windows(cursor, self.window, group)
+        )
 
     def describe(self) -> str:
         return f"{self.operation}({function_name(self.size_fn)}, {self.max_total}, window={self.window})"

@@ -169,7 +169,7 @@ class Sample(Union):
 
     def phases(self, earlier: Mapping[str, Any], key: int) -> Iterator[tuple[float, float, Weights]]:
         """From which draw to which each set of weights holds. A changed resume leaves earlier ones."""
-        first = 0
+        first: float = 0
         for stop, weights in [*earlier.get(str(key), ()), (math.inf, self.weights_by_label)]:
             yield first, stop, weights
             first = stop

@@ -233,7 +233,7 @@ def _best_fit(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray, n
     filled = np.flatnonzero(lengths)
     order, count = np.argsort(-lengths[filled], kind="stable"), len(filled)
     gaps: list[int] = []  # for each pack, its room times `count` plus its number, in order
-    chosen, longest = [], []
+    chosen, longest = list[int](), list[int]()
     for sequence, length in zip(filled[order].tolist(), lengths[filled[order]].tolist(), strict=True):
         if (at := bisect_left(gaps, length * count)) < len(gaps):
             gap = gaps.pop(at)
