@@ -118,5 +118,9 @@ def test_pieces_come_once_in_one_order_and_resume(tmp_path_factory, kind, sizes,
             steps = list(Simulation(dataset, 1, 1 + seed % 4, seed).steps())
             assert [step.values[0].tolist() for step in steps] == expected
             done = seed % len(steps)
-            rest = Simulation(dataset, 1, 2, seed).values(steps[done].state)
-            assert [batch.tolist() for batch in rest] == expected[done + 1 :]
+            state = steps[done].state
+            for batch in expected[done + 1 :][:8]:  # Each state is saved before most pieces have had a turn.
+                [value], _, state = next(Simulation(dataset, 1, 2, seed).steps(state))
+                assert value.tolist() == batch
+            rest = Simulation(dataset, 1, 2, seed).values(state)
+            assert [batch.tolist() for batch in rest] == expected[done + 9 :]

@@ -86,6 +86,17 @@ def test_any_step_resumes_on_any_topology_and_in_one_process(text_folder, recipe
             assert list(map(step_rows, rest)) == list(map(rows_of, alone)) == expected
 
 
+@given(batched_recipes(), topologies, block_seeds)
+@settings(max_examples=25)
+def test_a_resume_at_every_step_in_a_row_changes_nothing(text_folder, recipe, topology, seed):
+    dataset, state = build(recipe, text_folder), None
+    with odd_blocks(seed):
+        for batch in islice(dataset, 12):
+            step = next(Simulation(dataset, *topology, seed).steps(state))
+            assert step_rows(step) == rows_of(batch)
+            state = step.state
+
+
 @given(st.integers(1, 4), st.lists(topologies, min_size=3, max_size=3), block_seeds)
 @settings(max_examples=20)
 def test_under_file_the_rest_arrives_once_on_other_topologies(text_folder, size, three, seed):

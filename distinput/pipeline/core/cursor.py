@@ -58,10 +58,10 @@ class Cursor:
         self._start(self._read(node, context, mark), mark)
 
     @staticmethod
-    def over(blocks: Iterator[tuple[Mark, Block]]) -> "Cursor":
-        """A cursor over blocks that have their marks already."""
+    def over(blocks: Iterator[tuple[Mark, Block]], mark: Mark | None = None) -> "Cursor":
+        """A cursor over blocks that have their marks already, and begin at `mark`."""
         cursor = Cursor.__new__(Cursor)
-        cursor._start(blocks, None)
+        cursor._start(blocks, mark)
         return cursor
 
     def _start(self, blocks: Iterator[tuple[Mark, Block]], mark: Mark | None) -> None:

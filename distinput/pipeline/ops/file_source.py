@@ -188,7 +188,8 @@ class FileRecords(Files):
         pieces = (piece._replace(resume=mark) for piece, mark in zip(pieces_at(again), resumes, strict=False))
         streams = FileReader(self.format, self.files, context, cycle_length).side_by_side(pieces)
         slots = (
-            Slot(number, None, Cursor.over(blocks)) for number, blocks in zip(numbers, streams, strict=True)
+            Slot(number, None, Cursor.over(blocks, cycle.resume(number)))
+            for number, blocks in zip(numbers, streams, strict=True)
         )
         return cycle.run(slots, cycle_length, block_length)
 

@@ -202,7 +202,7 @@ class Interleave(FlatMap):
                     blocks: Any = map(_received, exchange.submit(self.stage, partial(go_on, number), owner))
                 else:
                     blocks = iter([([None, 0], short.take(short.fill(length)))] if length else [])
-                yield Slot(number, mark, Cursor.over(blocks))
+                yield Slot(number, mark, Cursor.over(blocks, cycle.resume(number)))
 
 
 class _Listed(NamedTuple):
