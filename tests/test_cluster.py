@@ -19,8 +19,10 @@ import numpy as np
 import pytest
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from support import frozen, inside
 
 import distinput as di
+from distinput import nest
 from distinput.runtime.cluster import embedded
 
 ROWS, ROW_BYTES, BATCH = 1021, 32 << 10, 32
@@ -28,6 +30,7 @@ EPOCH_BYTES = ROWS * ROW_BYTES
 CHATTER = EPOCH_BYTES // 8  # Heartbeats, calls and references.
 ON_TRAINER = {"resources": {"trainer": 0.01}}
 ON_FEEDER = {"resources": {"input": 0.01}}
+ON_EITHER = {"resources": {"either": 0.01}}
 
 
 def make_dataset(first=0):
@@ -114,8 +117,11 @@ def digest_stream(steps):
     return list(map(digest, itertools.islice(di.get_replica_context().state["batches"], steps)))
 
 
-def lose_feeder():
-    """One dataset is read on the driver, one in `run` a step at a time, and one through streams."""
+def lose_feeder(folder):
+    """One dataset is read on the driver, one in `run` a step at a time, and one through streams.
+
+    The node is lost while a mix is being read too, by another strategy.
+    """
     embedded.acquire()
     prefer_feeder = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_with("input"), soft=True)}
     options = {"worker_options": prefer_feeder, "replica_options": ON_TRAINER, "buffer_bytes": 2 << 20}
@@ -138,9 +144,54 @@ def lose_feeder():
 
             return read(5), interrupt(), read(None)
 
-        unbroken = read_epoch(str)
+        unbroken = read_epoch(lambda: None)
         assert len(unbroken[2][0]) > 20
-        assert read_epoch(lambda: input("mid-epoch\n")) == unbroken
+        assert read_epoch(lambda: read_mix(folder, "wait")) == unbroken
+
+
+def make_mix(folder):
+    def tokenize(line):
+        return np.frombuffer(line.encode(), np.uint8).astype(np.int32)
+
+    sources = {
+        name: di.Dataset.from_text(f"{folder}/{name}-*").shuffle(300, seed=1) for name in ("web", "code")
+    }
+    mix = di.Dataset.sample_from_datasets(sources, {"web": 3, "code": 1}, seed=2)
+    return mix.filter(lambda line: line[0] != "0").map(tokenize).pack(512).batch(8)
+
+
+def hashes(batches):
+    return [hashlib.sha256(frozen(batch).encode()).hexdigest() for batch in batches]
+
+
+def read_mix(folder, then):
+    """Workers on the trainers' node and on the input node share the work. Prints the bytes delivered."""
+    embedded.acquire()
+    with di.Strategy(
+        2, 4, worker_options=ON_EITHER, replica_options=ON_TRAINER, buffer_bytes=1 << 20, timeout=90
+    ) as strategy:
+        nodes = {
+            inside(strategy, "worker", n, lambda _: ray.get_runtime_context().get_node_id()) for n in range(4)
+        }
+        assert nodes == {node_with("trainer"), node_with("input")}
+        strategy.run(start_stream, args=(strategy.distribute_dataset(make_mix(folder)),))
+        batches = list(make_mix(folder))
+
+        def read(steps):
+            return hashes(itertools.islice(di.get_replica_context().state["batches"], steps))
+
+        first = strategy.run(read, args=(20,)).values
+        if then == "wait":
+            input("mid-epoch\n")
+        rest = strategy.run(read, args=(len(batches) - 20,)).values
+    for replica, rows in enumerate([slice(0, 4), slice(4, 8)]):
+        expected = hashes(
+            nest.map_leaves(lambda leaf, rows=rows: leaf[rows], batch) for batch in batches[:-1]
+        )
+        assert [*first[replica], *rest[replica]][:-1] == expected
+    Path(folder, "delivered").write_text(
+        str(sum(leaf.nbytes for batch in batches for leaf in nest.leaves(batch)))
+    )
 
 
 def train_elastically(folder):
@@ -200,7 +251,9 @@ class Cluster(NamedTuple):
 def cluster():
     if reason := namespaces.skip_reason():
         pytest.skip(reason)
-    with namespaces.cluster([{"seat": 1}, {"seat": 1, "trainer": 1}, {"input": 1}]) as nodes:
+    with namespaces.cluster(
+        [{"seat": 1}, {"seat": 1, "trainer": 1, "either": 1}, {"input": 1, "either": 1}]
+    ) as nodes:
         yield Cluster(*nodes)
 
 
@@ -240,11 +293,29 @@ def test_two_jobs_share_the_cluster(cluster, tmp_path):
     assert all(job.result()[0].received > EPOCH_BYTES for job in jobs)
 
 
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("corpus"), np.random.default_rng(0)
+    for name, lines in {"web-0": 1500, "web-1": 400, "web-2": 1100, "code-0": 700, "code-1": 300}.items():
+        (folder / name).write_text(
+            "".join(f"{rng.bytes(rng.integers(1, 1000)).hex()}\n" for _ in range(lines))
+        )
+    return folder
+
+
+def test_a_shuffled_filtered_packed_mix_equals_one_process(cluster, corpus):
+    head, _, feeder = cluster.drive(read_mix, str(corpus), "go on")
+    crossed, delivered = sum(feeder), int((corpus / "delivered").read_text())
+    print(f"{crossed} bytes crossed between nodes, and {delivered} were delivered.")
+    assert crossed < 1.5 * delivered
+    assert sum(head) < delivered / 4
+
+
 # These come last, since each takes a node away.
 
 
-def test_losing_the_input_node_changes_nothing(cluster):
-    crossed, printed = cluster.drive_and_kill(cluster.feeder, lose_feeder)
+def test_losing_the_input_node_changes_nothing(cluster, corpus):
+    crossed, printed = cluster.drive_and_kill(cluster.feeder, lose_feeder, str(corpus))
     assert crossed > EPOCH_BYTES
     assert "worker 0 died" in printed and "worker 1 died" in printed
 
