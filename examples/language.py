@@ -11,9 +11,10 @@ import sysconfig
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tokenizers import CompiledTokenizer, Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import distinput as di
 
@@ -43,9 +44,12 @@ def load_tokenizer(name: str, corpora: list[di.Dataset]) -> Tokenizer:
     return tokenizer
 
 
-def mix(
-    corpora: list[di.Dataset], tokenizer: CompiledTokenizer, weights: list[float], documents: int
-) -> di.Dataset:
+def compiled(tokenizer: Tokenizer) -> Any:
+    """tokenizers 1.0 encodes only once compiled. transformers installs an older one, without that step."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def mix(corpora: list[di.Dataset], tokenizer: Any, weights: list[float], documents: int) -> di.Dataset:
     def tokenize(text: str) -> np.ndarray:
         return np.array(tokenizer.encode(text).ids, np.int32)
 
@@ -83,7 +87,7 @@ def main(argv: list[str] | None = None) -> np.ndarray:
 
     with tempfile.TemporaryDirectory() as scratch, di.Strategy(num_replicas=2) as strategy:
         corpora = read_corpora(args.data or default_corpora(scratch))
-        tokenizer = load_tokenizer(args.tokenizer, corpora).compile()
+        tokenizer = compiled(load_tokenizer(args.tokenizer, corpora))
         dataset = mix(corpora, tokenizer, args.weights, args.documents).pack(args.length).batch(16)
         dist = strategy.distribute_dataset(dataset, count=lambda batch: len(real_tokens(batch)))
         seen, losses = strategy.run(train, args=(dist, tokenizer.get_vocab_size())).values[0]

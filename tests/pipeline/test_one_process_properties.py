@@ -185,7 +185,10 @@ def test_any_step_can_be_resumed(text_folder, recipe, seed, epoch, chance):
         for done, state in states if len(states) < 40 else [*chance.sample(states, 10), states[-1]]:
             fresh, resumed = restored(state)
             again = resumed.state_dict()
-            assert list(outcomes(resumed)) == found[done:]
+            first = list(islice(outcomes(resumed), 1))
+            if first and not isinstance(first[0], str):  # Inputs not yet read again must keep their places.
+                assert list(outcomes(restored(resumed.state_dict())[1])) == found[done + 1 :]
+            assert first + list(outcomes(resumed)) == found[done:]
         assert list(outcomes(restored(again)[1])) == found[done:]
         assert list(outcomes(iter(fresh))) == following
         assert list(outcomes(restored(ended)[1])) == following
