@@ -315,10 +315,12 @@ def test_listing_keeps_the_host_and_reading_fetches_no_more_than_asked():
 
 def test_a_member_of_an_archive_is_decompressed_once_for_all_its_ranges(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("set/a", CONTENT)
-    (file,) = find_files(f"zip://set::{tmp_path}/all.zip")
-    assert file.path == f"zip://set/a::{tmp_path}/all.zip"
+        for number in range(50):
+            archive.writestr(f"set/{number:02}", CONTENT[number:9000])
+    files = find_files(f"zip://set::{tmp_path}/all.zip")
+    assert files[0].path == f"zip://set/00::{tmp_path}/all.zip"
     monkeypatch.setattr(zipfile, "ZipExtFile", opened := mock.Mock(wraps=zipfile.ZipExtFile))
-    for start in range(19_000, 0, -1000):
-        assert file.read(start, start + 1000) == CONTENT[start : start + 1000]
-    assert opened.call_count == 1
+    for start in 3000, 1000, 0:
+        for number, file in enumerate(files):
+            assert file.read(start, start + 1000) == CONTENT[number + start :][:1000]
+    assert opened.call_count == 50

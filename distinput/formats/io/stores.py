@@ -4,13 +4,13 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import cache, partial
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
@@ -38,7 +38,6 @@ _VERSION_FIELDS = (
     "modify",
     "created",
 )
-_EXTRACTED_MEMBERS = 32
 
 # A forked child that freed its parent's file systems would close connections that the parent is using.
 _filesystems: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -60,7 +59,7 @@ class Store:
         self.url, self.options, self.cache = url, options, cache
         self.protocol = url.partition("://")[0]
         self._connections: dict[int, tuple[Any, str]] = {}  # by process, since none survives a fork
-        self._extracted: dict[int, OrderedDict[str, IO[bytes]]] = {}
+        self._extracted: defaultdict[int, _Extracted] = defaultdict(_Extracted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.url, self.options, self.cache)
@@ -97,7 +96,7 @@ class Store:
     async def read(self, file: "File", start: int, stop: int) -> bytes:
         filesystem = await self.filesystem()
         if isinstance(filesystem, AbstractArchiveFileSystem):
-            data = await self._run(partial(self._read_member, filesystem, file, start, stop))
+            data = await self._run(partial(self._extracted[os.getpid()].read, filesystem, file, start, stop))
         elif type(filesystem).cat_file is fsspec.AbstractFileSystem.cat_file and not filesystem.async_impl:
             data = await self._run(partial(_read_exactly, filesystem, file.key, start, stop))
         else:
@@ -120,21 +119,34 @@ class Store:
     async def _run(self, work: Callable[[], T]) -> T:
         return await in_thread(self.protocol, _THREADS if self.protocol in _THREAD_SAFE else 1, work)
 
-    def _read_member(self, archive: Any, file: "File", start: int, stop: int) -> bytes:
-        """Seeking in a member decompresses it from its start, so one that is read in parts is extracted."""
-        extracted = self._extracted.setdefault(os.getpid(), OrderedDict())
-        if file.key not in extracted:
+
+class _Extracted:
+    """Seeking in an archive's member decompresses it from its start, so one read in parts is copied."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[str, int] = {}
+        self._copies: IO[bytes] | None = None
+
+    def read(self, archive: Any, file: "File", start: int, stop: int) -> bytes:
+        if file.key not in self._offsets:
             with archive.open(file.key, "rb") as member:
                 if not start:
                     return member.read(stop)
-                copy = tempfile.TemporaryFile()  # noqa: SIM115
-                shutil.copyfileobj(member, copy)
-            copy.flush()
-            extracted[file.key] = copy
-            if len(extracted) > _EXTRACTED_MEMBERS:
-                extracted.popitem(last=False)[1].close()
-        extracted.move_to_end(file.key)
-        return os.pread(extracted[file.key].fileno(), stop - start, start)
+                self._add(file, member)
+        assert self._copies is not None
+        return os.pread(self._copies.fileno(), stop - start, self._offsets[file.key] + start)
+
+    def _add(self, file: "File", member: IO[bytes]) -> None:
+        if self._copies is None:
+            self._copies = tempfile.TemporaryFile()  # noqa: SIM115
+            finalize(self, self._copies.close)
+        offset = self._copies.seek(0, os.SEEK_END)
+        if offset + file.size > shutil.disk_usage(tempfile.gettempdir()).free:
+            self._offsets.clear()
+            offset = self._copies.seek(self._copies.truncate(0))
+        shutil.copyfileobj(member, self._copies)
+        self._copies.flush()
+        self._offsets[file.key] = offset
 
 
 def open_filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
