@@ -398,6 +398,7 @@ list(files)
             [sys.executable, "-B", "-c", program], capture_output=True, text=True, timeout=100
         )
         assert (done.returncode, done.stdout) == (-9, f"{zlib.crc32(CONTENT)}\n"), done.stderr
+        assert done.stderr.count("not being cached") == 1
         (draft,) = self.stored(tmp_path)
         assert self.contents(store, cache_dir=tmp_path, cache_bytes=1500 * KB) == [CONTENT]
         assert not draft.exists()

@@ -3,12 +3,13 @@
 import asyncio
 import fcntl
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -53,8 +54,10 @@ class DiskCache:
     async def _block(self, path: Path, download: Callable[[], Awaitable[bytes]]) -> bytes:
         if (data := await in_thread("cache", _THREADS, partial(_load, path))) is None:
             data = await download()
-            with suppress(OSError):  # A full disk costs only the caching.
+            try:
                 await in_thread("cache", _THREADS, partial(self._save, path, data))
+            except OSError as error:  # A full disk costs only the caching.
+                _warn_once(self.folder, error.strerror)
         return data
 
     def _save(self, path: Path, data: bytes) -> None:
@@ -97,6 +100,11 @@ class DiskCache:
             path.unlink(missing_ok=True)
             used -= size
         return used
+
+
+@cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    logging.getLogger("distinput").warning("Remote bytes are not being cached in %s: %s.", folder, cause)
 
 
 def _load(path: Path) -> bytes | None:

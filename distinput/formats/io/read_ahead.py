@@ -9,7 +9,6 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable
-from itertools import count
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +41,6 @@ class _Ledger:
         self.by_file = weakref.WeakValueDictionary()
         self.by_number: weakref.WeakValueDictionary[int, Expectation] = weakref.WeakValueDictionary()
         self.active: weakref.WeakSet[Expectation] = weakref.WeakSet()
-        self.numbers = count()
         self.last_number = -1
         self.last_read = -1
 
@@ -106,7 +104,7 @@ class Expectation:
         self._unrequested = list(ranges)
         self._chunks: list[_Chunk] = []
         self._requested = 0
-        self._siblings = _ledger.of(file)
+        self._siblings = _ledger.of(file)  # The set lasts as long as one of its members.
         self._siblings.add(self)
 
     @property
@@ -118,14 +116,15 @@ class Expectation:
         chunk = next((chunk for chunk in self._chunks if chunk.start <= position < chunk.stop), None)
         return None if chunk and chunk.future.done() and chunk.future.exception() else chunk
 
-    def has_yet_to_request(self, position: int) -> bool:
-        return self._unrequested_at(position) is not None
+    def unrequested_at(self, position: int) -> Range | None:
+        at = self._first_unrequested_after(position)
+        return next((rest for rest in self._unrequested[at : at + 1] if rest[0] <= position), None)
 
     def covers(self, start: int, stop: int) -> bool:
         while start < stop:
             if chunk := self.chunk_at(start):
                 start = chunk.stop
-            elif rest := self._unrequested_at(start):
+            elif rest := self.unrequested_at(start):
                 start = rest[1]
             else:
                 return False
@@ -137,15 +136,15 @@ class Expectation:
             if not self._request(position, request_bytes):
                 return
 
-    def read_at(self, position: int, wanted: int) -> _Chunk:
-        """The chunk at `position`, which is requested whatever the budget. The window moves there."""
+    def read_at(self, position: int, wanted: int, chunk: _Chunk | None = None) -> _Chunk:
+        """Move the window to `position`. Without its `chunk`, that is requested whatever the budget."""
         was_waiting, self.is_active = not self.is_active, True
         _ledger.active.add(self)
         window = min(ACTIVE_BYTES // len(_ledger.active), MAX_WINDOW_BYTES)
         request_bytes = min(max(window // 4, MIN_REQUEST_BYTES), MAX_REQUEST_BYTES)
         if self._unrequested:
-            self._chunks = [chunk for chunk in self._chunks if not self._is_spent(chunk, position)]
-        if not (chunk := self.chunk_at(position)):
+            self._chunks = [each for each in self._chunks if not self._is_spent(each, position)]
+        if not chunk:
             has_room = self.held < window and _ledger.held < MAX_BYTES
             least = request_bytes if has_room else MIN_REQUEST_BYTES
             self._request(position, min(max(wanted, least), MAX_REQUEST_BYTES))
@@ -167,10 +166,6 @@ class Expectation:
 
     def _first_unrequested_after(self, position: int) -> int:
         return bisect_right(self._unrequested, position, key=itemgetter(1))
-
-    def _unrequested_at(self, position: int) -> Range | None:
-        at = self._first_unrequested_after(position)
-        return next((rest for rest in self._unrequested[at : at + 1] if rest[0] <= position), None)
 
     def _request(self, position: int, size: int) -> bool:
         """About `size` of the first unrequested bytes from `position` on, if there are any."""
@@ -195,7 +190,7 @@ def expect(file: "File", ranges: Iterable[tuple[int, int | None]]) -> Expectatio
             if all(other.covers(*each) for each in clipped):  # as a whole file does its row groups
                 return other
         expectation = Expectation(file, joined)
-        expectation.number = _ledger.last_number = next(_ledger.numbers)
+        expectation.number = _ledger.last_number = _ledger.last_number + 1
         if not _ledger.by_number:
             _ledger.last_read = expectation.number - 1
         _ledger.by_number[expectation.number] = expectation
@@ -232,7 +227,7 @@ class RemoteStream(StoredStream):
         position, chunk = self._position, self._chunk
         if not (chunk and chunk.start <= position < chunk.stop and chunk.ledger is _ledger):
             with _ledger.lock:
-                chunk = self._chunk = self._expectation_at(position, most).read_at(position, most)
+                chunk = self._chunk = self._chunk_at(position, most)
         data = chunk.take(position, most)
         self._position += len(data)
         return data
@@ -241,12 +236,15 @@ class RemoteStream(StoredStream):
         self._chunk = self._own = None
         super().close()
 
-    def _expectation_at(self, position: int, wanted: int) -> Expectation:
+    def _chunk_at(self, position: int, wanted: int) -> _Chunk:
         # Where the margins of two overlap, the one that is being read has the rest of what is wanted.
         candidates = sorted(_ledger.of(self._file), key=lambda expectation: not expectation.is_active)
-        for has in Expectation.chunk_at, Expectation.has_yet_to_request:
-            if found := next((each for each in candidates if has(each, position)), None):
-                return found
+        for expectation in candidates:
+            if chunk := expectation.chunk_at(position):
+                return expectation.read_at(position, wanted, chunk)
+        for expectation in candidates:
+            if expectation.unrequested_at(position):
+                return expectation.read_at(position, wanted)
         # Requests grow with the streak: long scans make few, and short ones waste little.
         first, last, requests = self._streak
         if not (requests and 0 <= position - last < MIN_REQUEST_BYTES):
@@ -255,7 +253,7 @@ class RemoteStream(StoredStream):
         stop = min(position + max(wanted, least, (position - first) // 16), self._size)
         self._streak = first, stop, requests + 1
         self._own = Expectation(self._file, [(position, stop)])
-        return self._own
+        return self._own.read_at(position, wanted)
 
 
 def _join(ranges: list[Range]) -> list[Range]:
