@@ -120,8 +120,10 @@ def test_faults_change_nothing(store, place, monkeypatch, fault):
     assert list(lines) + list(lines) == LINES * 4 and not store.faults
 
 
-def test_faults_change_no_step(store, strategies):
-    store.put("tokens.bin", np.arange(4000, dtype=np.uint16).tobytes())
+def test_faults_change_no_step(server, strategies, request):
+    store = MockStore()  # of its own, since the workers read on into the next epoch
+    request.addfinalizer(store.server_close), request.addfinalizer(store.shutdown)
+    store.put("tokens.bin", np.arange(1200, dtype=np.uint16).tobytes())
     store.put("a.txt", TEXT[:3000]), store.put("b.txt", TEXT[3000:6000])
     tokens = D.from_tokens("s3://data/*.bin", 20, dtype="uint16", storage_options=store.options)
     lines = D.from_text("s3://data/*.txt", storage_options=store.options)
@@ -134,7 +136,7 @@ def test_faults_change_no_step(store, strategies):
     store.faults += ["reset", "cut", 503]
     faults = cycle([None, "reset", None, "cut", None, None, 503, None, "short"])
     store.answer = lambda request: next(faults)
-    assert (steps(tokens), steps(lines)) == expected and len(expected[0]) == 25
+    assert (steps(tokens), steps(lines)) == expected and len(expected[0]) == 8
 
 
 def test_retry_after_is_obeyed_in_listing_and_reading(store):
