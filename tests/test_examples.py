@@ -76,7 +76,7 @@ def test_language_mixes_by_weight_and_counts_only_real_tokens(tmp_path, capsys):
 
     assert unknown == 0 and the == 3 * cat  # Padding is token 0 too.
     assert cat + passes / 2 == 2001
-    assert cat / 2001 == pytest.approx(0.25, abs=0.04)
+    assert (the + cat) / (the + cat + passes) == pytest.approx(0.25, abs=0.01)
     # An untrained model loses log(4) on every token, so this holds only if the count is right.
     assert f"loss {np.log(4):.3f} ->" in capsys.readouterr().out
 
@@ -91,11 +91,10 @@ def test_language_sees_every_token_of_the_default_corpora(name, tmp_path, capsys
         if name == "words":
             raise
         pytest.skip(f"cannot download {name}: {error}")
-    tokenizer.save(tmp_path / "tokenizer.json")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     seen = language.main(["--tokenizer", str(tmp_path / "tokenizer.json"), "--documents", "2000"])
 
-    encode = tokenizer.compile().encode
-    tokens = [token for text in language.mix(corpora, [0.7, 0.3], 2000) for token in encode(text).ids]
+    tokens = np.concatenate(list(language.mix(corpora, language.compiled(tokenizer), [0.7, 0.3], 2000)))
     np.testing.assert_array_equal(seen, np.bincount(tokens, minlength=len(seen)))
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", capsys.readouterr().out).groups())
     assert last < first - 2
