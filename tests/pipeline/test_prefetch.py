@@ -5,15 +5,9 @@ import time
 from itertools import islice
 
 import pytest
+from support import eventually
 
 import distinput as di
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(
@@ -33,11 +27,11 @@ def test_as_many_elements_are_made_ahead_as_were_asked_for(prefetched, least, mo
     )
     iterator = iter(prefetched(numbers))
     list(islice(iterator, 100))
-    wait_until(lambda: len(made) >= least)
+    eventually(lambda: len(made) >= least)
     time.sleep(0.05)
     assert len(made) <= most
     del iterator
-    wait_until(lambda: not any(thread.is_alive() for thread in threads))
+    eventually(lambda: not any(thread.is_alive() for thread in threads))
 
 
 def test_what_stops_the_thread_is_raised_and_loses_nothing():
