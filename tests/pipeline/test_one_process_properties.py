@@ -2,10 +2,10 @@
 
 import copy
 import json
-import pickle
 from collections import Counter
 from itertools import cycle, islice
 
+import cloudpickle
 import pytest
 from block_sizes import odd_blocks, outcomes
 from hypothesis import given, settings
@@ -80,11 +80,15 @@ MEANINGS = {
 
 
 def meaning(recipe):
-    (_, source), *steps = recipe
+    (kind, source), *steps = recipe
     if isinstance(source, int):
         numbers = list(range(source))
     else:
-        numbers = [file * FILE_STRIDE + line for file, size in enumerate(source) for line in range(size)]
+        files = [[file * FILE_STRIDE + line for line in range(size)] for file, size in enumerate(source)]
+        if kind == "whole files":
+            numbers = [sum(len(f"{number}\n") for number in file) for file in files]
+        else:
+            numbers = interleaved(files, 2 if kind == "interleaved listing" else 1, 1)
     for name, *arguments in steps:
         numbers = MEANINGS[name](numbers, *arguments)
     return numbers
@@ -155,7 +159,7 @@ def test_a_shuffle_keeps_the_examples(text_folder, recipe, window, seed):
 @given(any_recipes(seeded=True), block_seeds)
 @settings(max_examples=40)
 def test_block_sizes_change_nothing(text_folder, recipe, seed):
-    usual, odd = build(recipe, text_folder), pickle.loads(pickle.dumps(build(recipe, text_folder)))
+    usual, odd = build(recipe, text_folder), cloudpickle.loads(cloudpickle.dumps(build(recipe, text_folder)))
     for _ in range(2):
         expected = list(outcomes(iter(usual)))
         with odd_blocks(seed):
