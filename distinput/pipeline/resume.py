@@ -186,7 +186,7 @@ class _Hurried(Node):
     def run(self, context: Context, state: State) -> Blocks:
         return self.input.run(context._replace(exchange=ALONE), state)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "hurried"
 
 
@@ -210,7 +210,7 @@ class _Counted(Node):
             yield start, block
         self.draws[key] = first, _END, self.weights
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "counted"
 
 

@@ -35,7 +35,7 @@ class Dealt(Node):
                 yield before, block.take(mine)
             position += count
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "shard: elements are dealt among the workers"
 
     @cached_property

@@ -113,5 +113,5 @@ class _Redeemed(Node):
                 Rows([hands[rank]._replace(examples=examples)], step.origins.take(slice(rank, rank + 1))),
             )
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "this rank's batches"

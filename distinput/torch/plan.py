@@ -157,7 +157,7 @@ class _Keys(Indexable):
             keys = (positions if isinstance(self.keys, range) else self.keys[positions]).tolist()
         return Rows(list(zip(keys)) if self.as_arguments else keys, origins)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"{self.size} keys"
 
     @cached_property
@@ -211,7 +211,7 @@ class _InEpoch(Node):
         self.supply.enter(context.exchange.worker)
         return self.input.run(self.start.context(context.meter)._replace(exchange=context.exchange), state)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"epoch {self.start.epoch}"
 
 

@@ -40,7 +40,7 @@ class Woven(Node):
             cursors.append(Cursor(_Running(self._blocks(parts, shard, first)), context))
         return self._rounds(cursors, first)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return self.name
 
     def _rounds(self, cursors: list[Cursor], first: int) -> Blocks:
@@ -78,7 +78,7 @@ class _Running(Node):
     def run(self, context: Context, state: State) -> Blocks:
         return self.blocks
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "running"
 
 

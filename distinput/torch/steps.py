@@ -85,7 +85,7 @@ class Steps(Node):
         if held and (sizes := self._last_sizes(held)):
             yield held.mark, self._hands(held, np.array(sizes), is_last=True)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"steps of {self.ranks} batches"
 
     def _last_sizes(self, held: Stretch) -> list[int]:

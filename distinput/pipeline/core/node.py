@@ -99,12 +99,15 @@ class Node(ABC):
     def run(self, context: Context, state: State) -> Blocks: ...
 
     @abstractmethod
+    def identity(self) -> Any:
+        """What a checkpoint must match, as JSON-able data, or `None` if the operation changes nothing.
+
+        Checkpoints hold it, so it never changes. To reword `explain()`, override `describe`.
+        """
+
     def describe(self) -> str:
         """The call that added this operation."""
-
-    def identity(self) -> Any:
-        """What a checkpoint must match, as JSON-able data, or `None` if the operation changes nothing."""
-        return self.describe()
+        return str(self.identity())
 
     @property
     def input(self) -> "Node":

@@ -131,7 +131,7 @@ class Bucket(SizedGrouping):
             before = position(end)
             yield before, join([close(which) for which, bucket in enumerate(buckets) if bucket])
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         padding = ", pad_to_bucket_boundary=True" if self.to_boundary else ""
         arguments = f"{function_name(self.size_fn)}, {list(self.boundaries)}, {list(self.batch_sizes)}"
         return f"{self.operation}({arguments}{padding}{self.dropping()})"
@@ -175,7 +175,7 @@ class BatchBySize(SizedGrouping):
             ([start, self.max_total], block) for start, block in in_windows(cursor, self.window, group)
         )
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"{self.operation}({function_name(self.size_fn)}, {self.max_total}, window={self.window})"
 
     @cached_property

@@ -207,7 +207,7 @@ class Cache(Node):
                 yield max(start, position), page.take(slice(max(0, start - position), None))
             position += len(page)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "cache"
 
     @cached_property

@@ -40,7 +40,7 @@ class Zip(Positional):
             blocks = [cursor.take(count) for cursor in cursors]
             yield before, Zipped(nest.map_leaves(blocks.__getitem__, self.structure), blocks[0].origins)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"zip({nest.describe(self.structure)})"
 
     @cached_property
@@ -75,7 +75,7 @@ class Enumerate(Positional):
             yield before, Zipped((numbers, block), block.origins)
             number += count
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"enumerate({self.start})"
 
     @cached_property
@@ -138,5 +138,5 @@ class Concatenate(Union):
                 yield [number, start], block
             inner = None
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "concatenate"

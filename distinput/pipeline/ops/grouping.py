@@ -74,7 +74,7 @@ class Batch(Grouping):
     def _empty(self) -> Nest:
         return zeros_of(self.batch_spec(0), 0)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         sizes = self.sizes[0] if len(self.sizes) == 1 else list(self.sizes)
         return f"{self.operation}({sizes}{self.dropping()})"
 
@@ -105,7 +105,7 @@ class Unbatch(Node):
         for mark, rows, _ in computed(self.input, context, state, _rows_of, _origins_of_rows):
             yield mark, rows
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "unbatch"
 
     @cached_property

@@ -114,10 +114,10 @@ class Npy(IndexedFiles):
         return Table(array, index, origins)
 
     def describe(self) -> str:
-        return f"{self.name}({self._names}, {self.size} x {describe_spec(self.spec)})"
+        return self.identity()
 
     def identity(self) -> Any:
-        return self.describe()
+        return f"{self.name}({self._names}, {self.size} x {describe_spec(self.spec)})"
 
     @cached_property
     def spec(self) -> Nest:

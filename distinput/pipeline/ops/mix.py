@@ -205,9 +205,6 @@ class Sample(Union):
     def _cursor(self, source: Node, context: Context, mark: Mark | None) -> Cursor:
         return Cursor(source, context, mark)
 
-    def describe(self) -> str:
-        return f"sample_from_datasets({self._arguments()})"
-
     def identity(self) -> Any:
         return f"sample_from_datasets({self._arguments()})"
 

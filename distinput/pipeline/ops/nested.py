@@ -65,7 +65,7 @@ class Failed(Node):
     def run(self, context: Context, state: State) -> Blocks:
         yield None, self.block
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "failed"
 
 

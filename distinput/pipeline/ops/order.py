@@ -64,7 +64,7 @@ class Repeat(Node):
     def _passes(self) -> float:
         return math.inf if self.count is None else self.count
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"repeat({'' if self.count is None else self.count})"
 
     @cached_property
@@ -96,7 +96,7 @@ class Take(Positional):
             if left <= 0:
                 return
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"take({self.count})"
 
     @cached_property
@@ -120,7 +120,7 @@ class Stride(Positional):
                 yield [start, first], kept
             first = first - len(block) if first >= len(block) else (first - len(block)) % self.step
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return self.call
 
     @cached_property
@@ -151,7 +151,7 @@ class Hint(Positional):
             return self.input.run(context, state)
         raise ShardingError("This pipeline has a SHARD_HINT, so it runs only under AutoShardPolicy.HINT.")
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return "shard(SHARD_HINT, SHARD_HINT)"
 
 

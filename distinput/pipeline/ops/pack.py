@@ -93,7 +93,7 @@ class Pack(Node):
     def _check_length(self, length: int) -> None:
         pass
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"pack({self.length})"
 
     @cached_property
@@ -134,7 +134,7 @@ class PackWhole(Pack):
         if length > self.length:
             raise Irregular(f"A sequence of {length} does not fit a pack of {self.length}, and split=False.")
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"pack({self.length}, split=False, window={self.window})"
 
 

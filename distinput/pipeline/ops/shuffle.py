@@ -48,7 +48,7 @@ class Shuffle(Node):
         """Whether records are put together on the way here, as the lines of a text are in a pack."""
         return any(isinstance(node, Grouping | Pack) for node in self.input.walk())
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         seed = "" if self.seed.drawn else f", seed={self.seed.value}"
         return f"shuffle({self.window}{seed}{'' if self.reshuffle else ', reshuffle_each_iteration=False'})"
 

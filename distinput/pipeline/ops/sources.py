@@ -141,7 +141,7 @@ class Range(Indexable):
         values = as_array(select(self.numbers, as_selection(index)))
         return Table(columns.borrowed(values) if values is index else values, range(len(values)), origins)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return repr(self.numbers)
 
     @property
@@ -165,7 +165,7 @@ class Slices(Indexable):
     def load(self, index: Index, origins: Origins, meter: Meter) -> Concrete:
         return Table(self.data, index, origins)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"{self.name}({self.size} x {describe_spec(self.spec)})"
 
     @cached_property
@@ -230,7 +230,7 @@ class FromSequence(Indexable):
     def stage(self) -> str:
         return f"from_sequence({type(self.sequence).__name__})"
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"from_sequence({type(self.sequence).__name__} of {self.length})"
 
     @cached_property
@@ -282,7 +282,7 @@ class FromGenerator(Node):
             yield Part(block)
             position += len(block)
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"from_generator({function_name(self.fn)})"
 
     @cached_property

@@ -66,7 +66,7 @@ class Window(Grouping):
         sizes = np.minimum(self.length, -((as_array(starts) - count) // self.stride))
         return spans(as_array(starts), sizes, self.stride), sizes
 
-    def describe(self) -> str:
+    def identity(self) -> str:
         return f"window({self.length}, shift={self.shift}, stride={self.stride}{self.dropping()})"
 
     @cached_property
