@@ -320,6 +320,7 @@ def test_a_replica_with_no_rows_makes_room_without_waiting_for_a_poll(ray_sessio
 
 def test_a_worker_that_runs_several_shares_has_one_budget_to_make_room_in(strategies, tmp_path):
     dataset = numbers(write_numbers(tmp_path, [50] * 4)).batch(4)
+    dataset = dataset.with_options(auto_shard_policy=di.AutoShardPolicy.FILE)
     with strategies(4, 2).distribute_dataset(dataset) as dist:
         next(iter(dist))
         state = dist.state_dict()

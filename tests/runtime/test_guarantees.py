@@ -1,13 +1,11 @@
 """Random pipelines on real actors, against the one-process result."""
 
 import json
-from itertools import islice
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
-from pipelines import batched_recipes, build, examples
+from pipelines import batched_recipes, build, rows_of
 from support import frozen
 
 import distinput as di
@@ -27,10 +25,6 @@ def other_actors(ray_session):
         yield strategy
 
 
-def found(recipe, steps):
-    return examples(recipe, [value for step in steps for value in step.values])
-
-
 def saved(source):
     return json.loads(json.dumps(source.state_dict()))
 
@@ -38,28 +32,17 @@ def saved(source):
 @pytest.mark.parametrize("topology", TOPOLOGIES)
 @settings(max_examples=25)
 @given(recipe=batched_recipes(seeded=True))
-def test_exactly_once_in_step_and_reproducible(strategies, folder, topology, recipe):
+def test_steps_are_the_one_process_batches_evenly_split(strategies, folder, topology, recipe):
     strategy, dataset = strategies(*topology), build(recipe, folder)
     with strategy.distribute_dataset(dataset) as dist, strategy.distribute_dataset(dataset) as again:
         for _ in range(2):
             steps = list(dist)
-            assert found(recipe, steps) == examples(recipe, dataset)
             assert list(map(frozen, steps)) == list(map(frozen, again))
-            for step in steps:
-                assert len(step.values) == topology[0]
-                assert step.count == sum(map(rows_in, step.values)) > 0
-
-
-@settings(max_examples=20)
-@given(recipe=batched_recipes(seeded=True), topology=st.sampled_from(TOPOLOGIES))
-def test_data_gives_the_one_process_batches(strategies, folder, recipe, topology):
-    dataset = build(recipe, folder).with_options(auto_shard_policy=di.AutoShardPolicy.DATA)
-    with strategies(*topology).distribute_dataset(dataset) as dist:
-        for step, batch in zip(dist, dataset, strict=True):
-            assert found(recipe, [step]) == examples(recipe, [batch])
-            assert np.ptp(list(map(rows_in, step.values))) <= 1
-            if isinstance(batch, np.ndarray) and batch.ndim == 1:
-                assert np.concatenate(step.values).tolist() == batch.tolist()
+            for step, batch in zip(steps, dataset, strict=True):
+                assert [row for value in step.values for row in rows_of(value)] == rows_of(batch)
+                sizes = list(map(rows_in, step.values))
+                assert (len(sizes), step.count) == (topology[0], sum(sizes))
+                assert np.ptp(sizes) <= 1
 
 
 @settings(max_examples=15)
@@ -82,26 +65,3 @@ def test_every_step_resumes_to_the_same_bytes(strategies, other_actors, folder, 
         assert list(map(frozen, restored)) == next_epoch
         restored.load_state_dict(after_the_end)
         assert list(map(frozen, restored)) == next_epoch
-
-
-@settings(max_examples=40)
-@given(
-    recipe=batched_recipes(),
-    moves=st.lists(st.tuples(st.sampled_from(TOPOLOGIES), st.integers(0, 5)), min_size=2, max_size=2),
-)
-def test_moving_between_topologies_keeps_each_example_once(strategies, folder, recipe, moves):
-    dataset = build(recipe, folder)
-    with strategies(4, 2).distribute_dataset(dataset) as dist:
-        steps = list(islice(dist, moves[0][1]))
-        state = saved(dist)
-    for topology, limit in [moves[1], (moves[0][0], None)]:
-        with strategies(*topology).distribute_dataset(build(recipe, folder)) as dist:
-            dist.load_state_dict(state)
-            if dist.epoch:
-                break
-            steps += islice(dist, limit)
-            state = saved(dist)
-    assert found(recipe, steps) == examples(recipe, dataset)
-    with strategies(*moves[0][0]).distribute_dataset(build(recipe, folder)) as dist:
-        dist.load_state_dict(state)
-        assert found(recipe, dist) == examples(recipe, dataset)

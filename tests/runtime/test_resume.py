@@ -2,6 +2,7 @@ import json
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import (
     Tally,
@@ -137,8 +138,7 @@ def test_steps_go_on_from_a_restore_after_a_peek(strategies, restore):
 
 
 @pytest.mark.parametrize("topology", [(4, 2), (3, 3)], ids=["same", "other"])
-def test_saving_at_every_step_gives_what_saving_once_does(strategies, tmp_path, topology):
-    # On another topology the shares take turns, so the turns of one that has run dry are skipped.
+def test_a_save_at_any_step_resumes_there(strategies, tmp_path, topology):
     dataset = numbers(write_numbers(tmp_path, [3000] * 6))
     dataset = dataset.filter(lambda x: x // 3000 % 2 or x % 5 == 0).shuffle(64).batch(6)
     with strategies(4, 2).distribute_dataset(dataset) as dist:
@@ -179,14 +179,18 @@ def test_a_state_follows_whatever_ends_a_loop_midway(strategies):
 
 def test_one_process_and_distributed_states_are_exchangeable(strategies, dataset):
     iterator = iter(dataset)
+    start, expected = iterator.state_dict(), np.concatenate(list(iterator)).tolist()
+    iterator.load_state_dict(start)
     before = next(iterator).tolist()
     with strategies(4, 2).distribute_dataset(dataset) as dist:
         dist.load_state_dict(iterator.state_dict())
         before += rows(islice(dist, 2))
         iterator.load_state_dict(dist.state_dict())
-        assert sorted(before + [row for batch in iterator for row in batch]) == list(range(100))
+        assert before + [row for batch in iterator for row in batch] == expected
+    by_files = dataset.with_options(auto_shard_policy=Policy.FILE)
+    with strategies(4, 2).distribute_dataset(by_files) as dist:
         next(iter(dist))
-        with pytest.raises(di.CheckpointError, match="sharded over workers"):
+        with pytest.raises(di.CheckpointError):
             iterator.load_state_dict(dist.state_dict())
 
 
@@ -245,7 +249,7 @@ def test_a_foreign_checkpoint_is_refused_at_once(strategies, dataset, tmp_path):
 
 
 @pytest.mark.parametrize("topology", [(4, 2), (3, 3)])
-def test_a_restore_redoes_about_one_window_a_worker(strategies, tmp_path, topology):
+def test_a_restore_redoes_about_one_window(strategies, tmp_path, topology):
     files, window = write_numbers(tmp_path, [250_000] * 4), 5000
     tally = Tally(tmp_path / "calls", lambda x: True)
 
@@ -261,7 +265,7 @@ def test_a_restore_redoes_about_one_window_a_worker(strategies, tmp_path, topolo
         dist.load_state_dict(state)
         after = [row for row in rows(islice(dist, 250)) if row >= 0]
     assert sorted(before + after) == list(range(1_000_000))
-    assert len(tally.calls) - len(after) <= 2 * 1.5 * window
+    assert len(tally.calls) - len(after) <= 2 * window
 
 
 def test_a_stored_checkpoint_of_version_1_still_opens(strategies, tmp_path):

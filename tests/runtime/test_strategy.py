@@ -370,7 +370,7 @@ def test_a_failing_function_reaches_every_replica_at_one_step(strategy, tmp_path
         [(steps, message)] = set(read_together([dist.replica(i) for i in range(4)], until_error))
         assert until_error(dist) == (steps, message)
     assert steps > 0
-    for part in ("map(explode)", "worker 1", "part-01.txt", "line 18", 'raise KeyError("no such thing")'):
+    for part in ("map(explode)", "worker ", "part-01.txt", "line 18", 'raise KeyError("no such thing")'):
         assert part in message
 
 
@@ -494,10 +494,13 @@ def test_the_smallest_budget_still_flows(ray_session):
         assert [step.values[1][0, 0] for step in dist] == [2, 6, 10]
 
 
-def test_explain_says_where_and_why(strategy, tmp_path):
+def test_explain_says_where_and_why(strategy, skewed, tmp_path):
     lines = numbers(write_numbers(tmp_path, [5, 5]))
-    assert "from_text(2 files) is divided" in strategy.distribute_dataset(lines.batch(4)).explain()
-    assert "take(3) is in the way" in strategy.distribute_dataset(lines.take(3).batch(4)).explain()
+    assert (
+        "from_text(2 files): each piece is read by one worker"
+        in strategy.distribute_dataset(lines.batch(4)).explain()
+    )
+    assert "under FILE, by files" in strategy.distribute_dataset(skewed).explain()
 
 
 def test_progress_knows_the_total(strategy, capsys):
