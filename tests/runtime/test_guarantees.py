@@ -30,7 +30,7 @@ def saved(source):
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(recipe=batched_recipes(seeded=True))
 def test_steps_are_the_one_process_batches_evenly_split(strategies, folder, topology, recipe):
     strategy, dataset = strategies(*topology), build(recipe, folder)

@@ -62,7 +62,8 @@ class Shard:
         self._order: Order | None = None  # that the thread has yet to take up
         self._is_running = False
         # One thread for all orders, since user code may hold what belongs to a thread, as SQLite does.
-        threading.Thread(target=self._serve, name="distinput-shard", daemon=True).start()
+        self.thread = threading.Thread(target=self._serve, name="distinput-shard", daemon=True)
+        self.thread.start()
 
     @property
     def _pull(self) -> Pull:

@@ -1,8 +1,10 @@
 """The worker actor, which runs shards for a strategy's jobs."""
 
 import asyncio
+import gc
 import math
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -29,7 +31,7 @@ from distinput.runtime.actors.shard import Shard
 from distinput.runtime.actors.user_code import UserCodeLock
 from distinput.runtime.actors.waiting import RayHost
 from distinput.runtime.metrics import Gauges
-from distinput.runtime.protocol.messages import Job, Pull, Pulled, Region
+from distinput.runtime.protocol.messages import POLL_SECONDS, Job, Pull, Pulled, Region
 from distinput.runtime.transport.arena import Location
 from distinput.runtime.transport.client import Client
 from distinput.runtime.transport.shared_memory import SlotPool
@@ -63,7 +65,8 @@ class Installed:
     shards: dict[tuple[int, int], Shard] = field(default_factory=dict)
     # Kept from epoch to epoch, with what their caches hold and what their pace has learnt.
     dealers: dict[int, tuple[Any, Node, Pace]] = field(default_factory=dict)
-    spec: asyncio.Future[Nest] | None = None
+    # The last answer of each kind that runs user code, with its question. Every rank may ask the same.
+    answers: dict[str, tuple[Any, asyncio.Future[Any]]] = field(default_factory=dict)
 
 
 @returns_errors
@@ -74,6 +77,8 @@ class InputWorker(Restartable[Installed]):
         super().__init__(client, number)
         self._last_life = False
         self._user_code = UserCodeLock()
+        self._stopped: list[threading.Thread] = []  # of removed jobs' shards
+        self._collector: asyncio.Task[None] | None = None
         # A shard that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
 
@@ -100,10 +105,11 @@ class InputWorker(Restartable[Installed]):
     async def remove(self, job: str) -> None:
         if installed := await self._uninstall(job):
             installed.pool.close()
-            # Shards refer back to the job, which would hold its memory until a collection.
-            while installed.shards:
-                installed.shards.popitem()[1].stop()
+            for shard in installed.shards.values():
+                shard.stop()
+                self._stopped.append(shard.thread)
             self._user_code.evict(job)
+            self._collector = self._collector or asyncio.create_task(self._collect())
 
     async def pull(self, request: Pull) -> Pulled:
         installed = await self._job(request.job)
@@ -130,14 +136,14 @@ class InputWorker(Restartable[Installed]):
 
     async def spec(self, job: str) -> Nest:
         installed = await self._job(job)
-        if installed.spec is None or (installed.spec.done() and installed.spec.exception()):
-            installed.spec = self._as_user(job, lambda: self._unsharded(installed).spec)
-        return await installed.spec
+        return await self._once(installed, "spec", None, lambda plan: plan.spec)
 
     async def fit_checkpoint(self, job: str, state: Any, strict: bool) -> Position:
         """For a checkpoint whose pipeline differs from this one in ways that may be allowed."""
         installed = await self._job(job)
-        return await self._as_user(job, lambda: resume.load(self._unsharded(installed), state, strict))
+        return await self._once(
+            installed, "fit", (state, strict), partial(resume.load, state=state, strict=strict)
+        )
 
     async def sources(self, job: str, position: Position) -> dict[str, dict[str, float]]:
         installed = await self._job(job)
@@ -166,6 +172,17 @@ class InputWorker(Restartable[Installed]):
             Gauges(job.id, f"worker {self._number}"),
         )
 
+    async def _collect(self) -> None:
+        """A removed job's plan, caches and slots are in reference cycles, which an idle worker would keep."""
+        has_ended = True
+        while has_ended or self._stopped:
+            await asyncio.sleep(POLL_SECONDS)  # Jobs that are removed meanwhile share the collection.
+            running = [thread for thread in self._stopped if thread.is_alive()]
+            if has_ended or running != self._stopped:
+                gc.collect()
+            self._stopped, has_ended = running, False
+        self._collector = None
+
     def _as_user(self, job: str, fn: Callable[[], Any]) -> asyncio.Future[Any]:
         """Run user code, which may never return, beside the event loop."""
 
@@ -185,8 +202,16 @@ class InputWorker(Restartable[Installed]):
 
         return installed.builder.rebuild(self._client.timeout, pause)
 
-    def _unsharded(self, installed: Installed) -> Node:
-        return planner.rewrite(self._plan(installed), Method.ROWS, node.Shard(0, (1,)))
+    def _once(self, installed: Installed, kind: str, question: Any, fn: Callable[[Node], Any]) -> Any:
+        """The future of `fn` of the unsharded plan. Only a failure is worked out again."""
+
+        def work() -> Any:
+            return fn(planner.rewrite(self._plan(installed), Method.ROWS, node.Shard(0, (1,))))
+
+        asked, answer = installed.answers.get(kind, (None, None))
+        if answer is None or asked != question or (answer.done() and answer.exception()):
+            installed.answers[kind] = question, self._as_user(installed.job.id, work)
+        return installed.answers[kind][1]
 
     def _make_dealer(
         self,

@@ -76,6 +76,7 @@ class SlotPool:
         self._lent: list[Slot] = []
         self._shared: Slot | None = None
         self._filled = 0
+        self._is_closed = False
 
     def allocate(self, size: int) -> tuple[Region, memoryview]:
         with self._lock:
@@ -84,6 +85,8 @@ class SlotPool:
             slot.regions += 1
             slot.touched = max(slot.touched, offset + size)
             self._open[slot.name] = slot
+            if self._is_closed:  # A shard was in mid-chunk, and nobody will read it.
+                self._open, self._shared = {}, None
             region = Region(self._worker, self._node, slot.path, slot.name, slot.use, offset, size)
         return region, memoryview(slot.memory)[offset : offset + size]
 
@@ -123,6 +126,7 @@ class SlotPool:
     def close(self) -> None:
         with self._lock:
             self._open, self._free, self._lent, self._shared = {}, [], [], None
+            self._is_closed = True
 
     def _share(self, size: int) -> tuple[Slot, int]:
         if self._shared is None or self._filled + size > len(self._shared.memory):
