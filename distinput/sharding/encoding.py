@@ -51,6 +51,7 @@ class Encoded(NamedTuple):
     columns: list[Column]
     structure: Nest = None
     model: dict[str, Any] | None = None  # the other fields of a list's `Rows`
+    layout: str = ""  # the same for tables of plain arrays that can be joined
 
     @property
     def is_numeric_table(self) -> bool:
@@ -94,7 +95,10 @@ def _encode(block: Concrete) -> Encoded:
     if isinstance(block, Table) and all(map(_is_flat, leaves := nest.leaves(block.data))):
         is_whole = isinstance(block.index, range) and block.index == range(len(leaves[0]))
         data, numbers = block.data if is_whole else block.gathered(), count()
-        return Encoded(list(map(_of_leaf, nest.leaves(data))), nest.map_leaves(lambda _: next(numbers), data))
+        leaves, structure = nest.leaves(data), nest.map_leaves(lambda _: next(numbers), data)
+        is_plain = all(isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OV" for leaf in leaves)
+        layout = repr([structure, *((leaf.dtype.str, leaf.shape[1:]) for leaf in leaves)]) if is_plain else ""
+        return Encoded(list(map(_of_leaf, leaves)), structure, layout=layout)
     rows = block.rows()
     return Encoded(
         [_of_values(rows.items)], model={"failed": rows.failed, "raw": rows.raw, "ragged": rows.ragged}

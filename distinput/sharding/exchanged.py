@@ -10,7 +10,6 @@ import numpy as np
 
 from distinput import nest
 from distinput.nest import Nest
-from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import (
     ROW_BYTES,
     Block,
@@ -21,13 +20,23 @@ from distinput.pipeline.core.blocks import (
     join_indices,
     join_origins,
 )
-from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, grouped, inverse, select
+from distinput.pipeline.core.columns import (
+    Index,
+    JoinedGather,
+    Selection,
+    as_array,
+    as_selection,
+    grouped,
+    inverse,
+    select,
+)
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.origins import Origins, nowhere
 from distinput.ragged import offsets_of
 from distinput.sharding.encoding import Encoded, encode
 
-_SPARSE = 8  # With fewer than one in so many rows wanted, picking them beats copying their runs.
+_SPARSE = 32  # With fewer than one in so many rows wanted, picking them beats copying their runs.
+_CACHED_BYTES = 4 << 20  # of a column that is copied whole
 
 
 class Pick(NamedTuple):
@@ -112,20 +121,19 @@ class Runs:
         ]
 
     @cached_property
-    def table(self) -> Nest:
-        """One array for each column, from which a shuffled batch is a single gather. Or `None`."""
+    def columns(self) -> Nest:
+        """For each leaf, a list of its runs, if they are alike, at hand, and small together. Else `None`."""
         parts = [run.part.open() for run in self.each]
-        tables = [part for part in parts if part and part.is_numeric_table]
-        if len(tables) < len(parts) or any(each.structure != tables[0].structure for each in tables):
+        tables = [part for part in parts if part and part.layout]
+        if len(tables) < len(parts) or any(each.layout != tables[0].layout for each in tables):
+            return None
+        if max(column.data[:1].nbytes for column in tables[0].columns) * self.rows > _CACHED_BYTES:
             return None
         leaves = [
             [column.data[run.start : run.stop] for column in table.columns]
             for table, run in zip(tables, self.each, strict=True)
         ]
-        try:
-            return tables[0].nested(list(map(columns.concatenate, zip(*leaves, strict=True))))
-        except columns.Irregular:
-            return None
+        return tables[0].nested(list(map(list, zip(*leaves, strict=True))))
 
 
 class Exchanged(Block):
@@ -149,14 +157,21 @@ class Exchanged(Block):
     def volume(self) -> int:
         return int(len(self) * max(1, self._runs.row_bytes / ROW_BYTES))
 
-    def force(self) -> Concrete:
+    def gathers(self) -> Nest:
         runs = self._runs
-        if len(runs.each) > 1 and len(self) * _SPARSE >= runs.rows and runs.table is not None:
-            return Table(nest.map_leaves(columns.borrowed, runs.table), self._index, self.origins)
-        return self._gathered(None)
+        if len(runs.each) == 1 or len(self) * _SPARSE < runs.rows or runs.columns is None:
+            return None
+        return nest.map_leaves(lambda pieces: JoinedGather(pieces, self._index), runs.columns)
+
+    def force(self) -> Concrete:
+        if (gathers := self.gathers()) is None:
+            return self._gathered(None)
+        return Table(nest.map_leaves(JoinedGather.array, gathers), range(len(self)), self.origins)
 
     def advance(self, limit: Limit) -> tuple[Block, int]:
         count = int(max(limit.least, min(len(self), limit.nbytes / self._runs.row_bytes)))
+        if self.gathers() is not None:  # Gathering is cheap, and best left until the rows' place is known.
+            return self, min(count, len(self))
         if count >= len(self):
             return self.force(), len(self)
         return begun(self.take(slice(count)).force(), self.take(slice(count, None))), count

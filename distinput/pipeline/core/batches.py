@@ -92,8 +92,12 @@ class Batched(Block):
         return np.unique(np.searchsorted(self._bounds, failed, "right") - 1).tolist() if failed else []
 
     def force(self) -> Concrete:
-        rows = self.rows.force() if len(self.rows) else Rows([], self.origins)
         collate = self._batcher.collate
+        if type(collate) is Stack and self.sizes().all() and (gathers := self.rows.gathers()) is not None:
+            return Stacked(
+                nest.map_leaves(lambda rows: Cut(rows, self._bounds), gathers), self._bounds, self.origins
+            )
+        rows = self.rows.force() if len(self.rows) else Rows([], self.origins)
         with self._batcher.meter.stage(self._batcher.stage):
             try:
                 if self.sizes().all() and not isinstance(collate, Listed):

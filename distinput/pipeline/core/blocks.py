@@ -63,6 +63,10 @@ class Block(ABC):
         """How many source rows the block stands for. A large one that is in memory counts as several."""
         return len(self)
 
+    def gathers(self) -> Nest:
+        """A `Gather` for each leaf, if the block can be stacked without forcing it, and else `None`."""
+        return None
+
     def sizes(self) -> np.ndarray | None:
         """The rows in each element, if that is known without forcing it."""
         return None

@@ -241,6 +241,20 @@ class Gather:
         return gather(self.column, self.index, out)
 
 
+class JoinedGather(Gather):
+    """Rows of several short arrays laid end to end.
+
+    They are joined only now, since picking rows at random is far quicker while the copy is in the cache.
+    """
+
+    def __init__(self, pieces: Sequence[np.ndarray], index: Index):
+        super().__init__(pieces[0], index)
+        self._pieces = pieces
+
+    def array(self, out: np.ndarray | None = None) -> np.ndarray:
+        return gather(np.concatenate(self._pieces), self.index, out)
+
+
 def _from_list(values: list[Any]) -> np.ndarray:
     if not values:
         return np.empty(0, np.int64)  # Most often a line with no tokens.

@@ -29,7 +29,7 @@ def size_of(value: Any, depth: int = _DEPTH) -> int:
         return _sampled(value.reshape(-1), depth) if value.dtype.kind == "O" else value.nbytes
     if kind is list or isinstance(value, tuple):
         return _sampled(value, depth)
-    if kind is Gather:
+    if isinstance(value, Gather):
         return size_of_rows(value.column, value.index)
     if kind is Ragged:
         return size_of(value.values, depth)

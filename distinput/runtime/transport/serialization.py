@@ -98,11 +98,11 @@ class _Pickler(cloudpickle.CloudPickler):
         kind = type(value)
         if kind is self._tensor_type:
             return reduce_tensor(value)
-        if kind is not np.ndarray and kind is not Gather:
+        if kind is not np.ndarray and not isinstance(value, Gather):
             # cloudpickle is slow to find out that a function can go by name.
             return NotImplemented if value is _placed else super().reducer_override(value)
         if value.dtype.hasobject or not value.nbytes:
-            return _reduce(value.array() if kind is Gather else value)
+            return _reduce(value if kind is np.ndarray else value.array())
         offset = self.size
         self.arrays.append((offset, value))
         self.size += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
