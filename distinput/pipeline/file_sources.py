@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from distinput.errors import check_int
 from distinput.formats.base import Format
-from distinput.formats.io.files import File, find_files
+from distinput.formats.io.files import Listing, find_files, list_files
 from distinput.formats.tokens import token_files
 from distinput.pipeline.core.node import Node
 from distinput.pipeline.ops.file_source import FileRecords, Files
@@ -45,7 +45,7 @@ class FileSources:
         """Windows of `length` tokens, one every `stride`, over raw, `.npy` or Megatron files."""
         length = check_int("length", length, 1)
         stride = length if stride is None else check_int("stride", stride, 1)
-        found = _find(Tokens.name, files, None, storage_options, cache_dir, cache_bytes)
+        found = _find(Tokens.name, files, None, storage_options, cache_dir, cache_bytes).files
         return cls(Tokens(found, tuple(token_files(found, dtype)), length, stride))
 
     @classmethod
@@ -61,13 +61,13 @@ class FileSources:
         """`{"path", "bytes"}` for each file. `labels` adds `"label"`, the rank of its folder's name."""
         if not isinstance(labels, bool):
             raise TypeError(f"labels must be True or False, not {type(labels).__name__}.")
-        found = _find(WholeFiles.name, files, None, storage_options, cache_dir, cache_bytes)
+        found = _find(WholeFiles.name, files, None, storage_options, cache_dir, cache_bytes).files
         return cls(WholeFiles.labelled(found) if labels else WholeFiles(found, None))
 
     @classmethod
     def list_files(cls, files: Any, *, storage_options: Storage = None) -> Self:
         """The paths, in order."""
-        return cls(Files(files=find_files(files, None, storage_options)))
+        return cls(Files(**list_files(files, None, storage_options)._asdict()))
 
     @classmethod
     def from_text(
@@ -216,8 +216,8 @@ class FileSources:
         if interleave is not None:
             interleave = check_int("interleave", interleave, 1)
         found = _find(format.name, files, compression, *storage)
-        format.prepare(found)
-        return cls(FileRecords(files=found, format=format, interleave=interleave))
+        format.prepare(found.files)
+        return cls(FileRecords(**found._asdict(), format=format, interleave=interleave))
 
 
 def _find(
@@ -227,7 +227,7 @@ def _find(
     storage_options: Storage,
     cache_dir: Folder,
     cache_bytes: int | None,
-) -> tuple[File, ...]:
+) -> Listing:
     cache = None
     if cache_dir is not None:
         from distinput.formats.io.disk_cache import DiskCache
@@ -236,4 +236,4 @@ def _find(
         cache = DiskCache(os.path.abspath(os.path.expanduser(cache_dir)), limit)
     elif cache_bytes is not None:
         raise ValueError("cache_bytes needs a cache_dir.")
-    return find_files(files, compression, storage_options, cache, source)
+    return list_files(files, compression, storage_options, cache, source)

@@ -24,6 +24,7 @@ from distinput.pipeline.core.node import Blocks, Context, Node, State, drawn_see
 from distinput.pipeline.ops.bucket import BatchBySize
 from distinput.pipeline.ops.combine import Enumerate
 from distinput.pipeline.ops.dropping import Dropping
+from distinput.pipeline.ops.file_source import Files
 from distinput.pipeline.ops.functions import Map, RandomMap
 from distinput.pipeline.ops.grouping import Batch
 from distinput.pipeline.ops.mix import Sample, Weights
@@ -37,6 +38,9 @@ def load(plan: Node, state: Any, strict: bool) -> Position:
     position, identities = checkpoint.parse(state)
     if state["version"] < 3:
         former = plan.rewrite(lambda node: node.without_idle() if isinstance(node, Sample) else node)
+        listed = former.rewrite(lambda node: node.as_listed_before(True) if isinstance(node, Files) else node)
+        if json.loads(checkpoint.identify(listed)) == identities:
+            former = listed
     else:
         former = plan
     saved = former if strict else _as_saved(former, list(identities), is_last_batch=True)

@@ -126,3 +126,21 @@ def test_a_released_checkpoint_restores_to_the_same_rest(name):
         assert digest(rest_of(*arguments)) == sample["rest"]
         with odd_blocks(seed):
             assert digest(rest_of(*arguments)) == sample["rest"]
+
+
+def test_a_released_checkpoint_of_a_folder_finishes_its_epoch_with_the_readme(tmp_path):
+    (tmp_path / "README.md").write_text("About\nthis\n")
+    for name, start in ("a", 0), ("b", 10):
+        (tmp_path / f"{name}.txt").write_text("".join(f"{n}\n" for n in range(start, start + 10)))
+    state = (
+        '{"epoch":0,"seeds":[],"pipeline":[{"source":"from_text","count":3,"digest":"ce161d7037f34f9c",'
+        '"files":[["README.md",11],["a.txt",20],["b.txt",30]],"settings":{"encoding":"utf-8"}},'
+        '"shuffle(4, seed=2)"],"layout":null,"lanes":[[[[[0,[0,0]],0],0],0]],'
+        '"check":2395102919,"step":6,"low":6}'
+    )
+    dataset = D.from_text(tmp_path).shuffle(4, seed=2)
+    (first := iter(dataset)).load_state_dict({"version": 2, "state": state})
+    rest = [next(first)]
+    (second := iter(dataset)).load_state_dict(first.state_dict())
+    assert " ".join([*rest, *second]) == "5 6 9 this About 8 11 10 12 13 15 17 14 16 19 18"
+    assert sorted(map(int, dataset)) == list(range(20))

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from distinput.formats.io import local, names, read_ahead
 from distinput.formats.io.streams import DECOMPRESSORS, DecodedStream
@@ -80,13 +80,22 @@ def read_all(ranges: Sequence[tuple[File, int, int]]) -> list[bytes | OSError]:
     return [read(*each) for each in ranges]
 
 
-def find_files(
+class Listing(NamedTuple):
+    files: tuple[File, ...]
+    with_side_files: tuple[File, ...]  # such as a README, which checkpoints of formats 1 and 2 count
+
+
+def find_files(files: Any, *options: Any, **keywords: Any) -> tuple[File, ...]:
+    return list_files(files, *options, **keywords).files
+
+
+def list_files(
     files: Any,
     compression: str | None = "infer",
     storage_options: dict[str, Any] | None = None,
     cache: "DiskCache | None" = None,
     source: str | None = None,
-) -> tuple[File, ...]:
+) -> Listing:
     """Resolve a path, glob, folder, URL or list of those. No match is a `FileNotFoundError`.
 
     `source`, such as "from_tar", tells its shards from the other files in their folder.
@@ -100,7 +109,7 @@ def find_files(
         raise NoFilesError("No files were given: the list is empty.")
     expansions = [names.expand_braces(entry) for entry in entries]
     matches = look_up([pattern for patterns in expansions for pattern in patterns], storage_options, cache)
-    found = []
+    found, every = [], []
     for entry, patterns in zip(entries, expansions, strict=True):
         if missing := [pattern for pattern in patterns if not matches[pattern]]:
             patterns = [entry]  # Its braces may be part of a name.
@@ -108,10 +117,15 @@ def find_files(
                 raise NoFilesError(f"No files match {names.redact(missing[0])!r}.")
             matches |= literal
         for pattern in patterns:
-            for match in names.shards_among(matches[pattern], source):
-                chosen = names.compression_of(match.url) if codec == "infer" else codec or None
-                found.append(file_of(match, chosen))
-    return tuple(found)
+            if not (shards := names.shards_among(matches[pattern], pattern, source)):
+                raise NoFilesError(f"No files match {names.redact(pattern)!r}, but for documents.")
+            urls = {match.url for match in shards}
+            for match in matches[pattern]:
+                every.append(
+                    file_of(match, names.compression_of(match.url) if codec == "infer" else codec or None)
+                )
+                found += every[-1:] if match.url in urls else []
+    return Listing(tuple(found), tuple(every))
 
 
 def look_up(

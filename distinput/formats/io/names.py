@@ -96,16 +96,17 @@ def name_of(url: str) -> str:
 
 
 def data_among(paths: Iterable[str], pattern: str) -> list[str]:
-    """Less hidden files, markers and documents, unless `pattern` names them. All are below one folder."""
-    rules = [rule for rule in (_MARKER, _DOCUMENT) if not rule.search(pattern)]
-    return [path for path in paths if not any(rule.search(path) for rule in rules)]
+    """Less hidden files and markers, unless `pattern` names them. All are below one folder."""
+    return [path for path in paths if _MARKER.search(pattern) or not _MARKER.search(path)]
 
 
-def shards_among(matches: list[Match], source: str | None) -> list[Match]:
-    """Where some files have a suffix of `source`'s, leave out those that are plainly something else.
+def shards_among(matches: list[Match], pattern: str, source: str | None) -> list[Match]:
+    """Less documents. Where some files have a suffix of `source`'s, also less what is plainly another kind.
 
     An unknown suffix proves nothing, as in `part-00000`. Text can have any suffix, and a table may be a .txt.
     """
+    if not _DOCUMENT.search(name_of(pattern)):
+        matches = [match for match in matches if not _DOCUMENT.search(name_of(match.url))]
     if len(matches) < 2 or source not in _SUFFIXES_BY_SOURCE:
         return matches
     own = set(_SUFFIXES_BY_SOURCE[source].split())

@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, repeat, tee
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -36,6 +36,7 @@ Split = tuple[int, int, int | None]  # a file's number, and a range of its bytes
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Files(Node):
     files: tuple[File, ...]
+    with_side_files: tuple[File, ...]
     # Which part a shard reads: files i, i + n, ..., or an equal run of the files laid end to end.
     deal: Literal["files", "bytes"] | None = None
 
@@ -94,6 +95,16 @@ class Files(Node):
         ]
 
     def run(self, context: Context, state: State) -> Blocks:
+        return (self.as_listed_before() if context.old_order else self)._read(context, state)
+
+    def as_listed_before(self, signed: bool = False) -> Self:
+        """As checkpoints of formats 1 and 2 know it: with side files, and URLs that are `signed`."""
+        files = self.with_side_files
+        if signed:
+            files = tuple(replace(file, path=file.url) for file in files)
+        return self if files == self.files else replace(self, files=files)
+
+    def _read(self, context: Context, state: State) -> Blocks:
         numbers = np.array([number for number, _, _ in self.splits(context)], np.int64)
         if len(numbers):
             place = place_of(context, 0, None, self._paths.__getitem__)
@@ -149,7 +160,7 @@ class FileRecords(Files):
             self._verdicts[shards] = enough_files or any(count >= shards for count in pieces)
         return self._verdicts[shards]
 
-    def run(self, context: Context, state: State) -> Blocks:
+    def _read(self, context: Context, state: State) -> Blocks:
         try:
             splits = [self._between_records(split, context) for split in self.splits(context)]
         except (BadRecord, OSError) as error:
