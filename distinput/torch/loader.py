@@ -90,7 +90,7 @@ class DataLoader(Generic[T]):
         theirs = data.DataLoader(
             () if is_pipeline else dataset,  # type: ignore[arg-type]
             batch_size,
-            shuffle,
+            shuffle and not (presharded and sampling.length_of(dataset) == 0),  # A share may be empty.
             sampler,
             batch_sampler,
             num_workers,

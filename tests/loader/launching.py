@@ -6,8 +6,9 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
@@ -26,6 +27,7 @@ def _join(rank, size, folder):
     torch.set_num_threads(1)
     # A file, because torch's TCP store listens on every interface.
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), size, rank)
+    return os.getpid()
 
 
 def _call(pickled, rank):
@@ -40,12 +42,18 @@ def job(size, folder):
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(size)]
-        for joined in [pool.submit(_join, rank, size, folder) for rank, pool in enumerate(pools)]:
-            joined.result()
+        joining = [pool.submit(_join, rank, size, folder) for rank, pool in enumerate(pools)]
+        pids = [future.result() for future in joining]
 
         def run(fn):
             futures = [pool.submit(_call, cloudpickle.dumps(fn), rank) for rank, pool in enumerate(pools)]
-            return [future.result(timeout=280) for future in futures]
+            done, late = wait(futures, 200, FIRST_EXCEPTION)
+            if late:  # They would wait for the others, through every later test.
+                for pid in pids:
+                    os.kill(pid, signal.SIGKILL)
+            for future in done:
+                future.result()
+            return [future.result() for future in futures]
 
         yield run
 
