@@ -32,6 +32,7 @@ class Progress:
     count: Any = None
     has_ended: bool = False
     waited: float = 0.0
+    is_dropped: bool = False
 
     remainder = -1  # tells Accelerate that no batch is padded
 
@@ -39,6 +40,11 @@ class Progress:
     def end_of_dataloader(self) -> bool:
         """What Accelerate asks."""
         return self.has_ended
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the iterator went unread, like the one by which Lightning checks for an iterable."""
+        return self.is_dropped and not (self.steps or self.has_ended)
 
     def position(self) -> Position:
         seat, step = self.seat, self.start.step + self.skipped + self.steps
@@ -56,6 +62,7 @@ class LoaderIterator:
         self._progress = progress
         self._ranks = ranks
         self._has_count = loader.count_fn is not None
+        weakref.finalize(self, setattr, progress, "is_dropped", True)
         self._leave = weakref.finalize(self, _tell_accelerate(progress))
 
     def __iter__(self) -> "LoaderIterator":

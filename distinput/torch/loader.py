@@ -135,7 +135,7 @@ class DataLoader(Generic[T]):
     @property
     def epoch(self) -> int:
         """The epoch that the next `iter()` is in."""
-        return self._next.epoch
+        return self._upcoming().epoch
 
     @property
     def count(self) -> Any:
@@ -185,7 +185,8 @@ class DataLoader(Generic[T]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` begin epoch `epoch`. The rest of that epoch, if just loaded, is kept."""
         epoch = check_int("epoch", epoch, 0)
-        self._go_to(self._next if epoch == self.epoch else self._next.start_of(epoch))
+        upcoming = self._upcoming()
+        self._go_to(upcoming if epoch == upcoming.epoch else upcoming.start_of(epoch))
 
     def skip(self, steps: int) -> None:
         """Make the next `iter()` pass over its first `steps` steps, for a framework that resumes by count."""
@@ -295,6 +296,16 @@ class DataLoader(Generic[T]):
             self._batches = ranks.each(lambda: self._own_batches(ranks.size))
         return self._batches
 
+    def _upcoming(self) -> Position:
+        """Where the next `iter()` starts. An iterator that was dropped unread gives its epoch back."""
+        if (progress := self._progress) and progress.is_void:
+            self._next, self._skipped, self._progress = (
+                progress.start,
+                self._skipped or progress.skipped,
+                None,
+            )
+        return self._next
+
     def _go_to(self, position: Position) -> None:
         self._next, self._progress = position, None
         self._followers.set_epoch(position.epoch)
@@ -309,7 +320,7 @@ class DataLoader(Generic[T]):
             seeds = drawn_seeds(with_seeds_from(self.dataset.plan, seed)) if self._kind == "pipeline" else ()
             self._next = Position(self.epoch, tuple(seeds), global_seed=forked(0, seed))
             self._is_seeded = True
-        return self._next
+        return self._upcoming()
 
     def _terms(self, settings: Settings, ranks: int) -> Terms:
         compares = ranks > 1 and self.presharded is None and self._kind == "map" and not self._is_compared

@@ -89,7 +89,8 @@ def test_lightning(run, tmp_path):
             trainer = lightning.Trainer(
                 **{"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False},
                 **{"max_epochs": 2, "accumulate_grad_batches": 2, "enable_progress_bar": False},
-                callbacks=[saver],
+                callbacks=[] if checkpoint else [saver],
+                enable_checkpointing=not checkpoint,
             )
             recipe("fit")(trainer, module := Module(), Rows(), 4, 0, checkpoint)
             assert trainer.global_step == 6 and trainer.optimizers[0].param_groups[0]["lr"] == 0

@@ -74,6 +74,7 @@ def machines():
         pytest.skip(reason)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Its path is short, for Ray's sockets.
         variables = {"GLOO_SOCKET_IFNAME": "eth0", "RAY_TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+        variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or gloo finds the last attempt's addresses.
         with namespaces.network(2, variables) as machines:
             yield machines
             for machine in machines:
@@ -96,7 +97,7 @@ def torchrun(machines, ranks, checkpoint, restarts=0):
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={machines[0].ip}:29400", f"--max-restarts={restarts}"),
             *(f"--rdzv-conf=is_host={int(number == 0)}", f"--local-addr={machines[number].ip}"),
             *(script, EXAMPLE, "--epochs=2", f"--checkpoint={checkpoint}"),
-            timeout=280,
+            timeout=150,
         )
 
     with ThreadPoolExecutor() as pool:

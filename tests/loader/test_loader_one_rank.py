@@ -193,6 +193,13 @@ def test_epochs_reach_the_dataset_unless_the_program_sets_them():
     assert [listed(loader) for _ in range(2)] == [[[3, 3]]] * 2
 
 
+def test_an_iterator_that_is_never_read_uses_up_no_epoch():
+    next(iter(loader := DataLoader(range(6), 2)))
+    loader.load_state_dict(loader.state_dict())
+    iter(loader)
+    assert loader.epoch == 0 and listed(loader) == [[2, 3], [4, 5]]
+
+
 def test_skip_passes_over_steps_without_reading_them():
     (loader := DataLoader(Failing(), 3)).skip(2)
     assert listed(loader) == [[6, 7, 8], [9, 10, 11]]
