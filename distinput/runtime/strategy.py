@@ -44,6 +44,8 @@ class Strategy:
 
     _supervisor: Supervisor
     _replicas: Replicas
+    _closer: "_Closer"
+    _lease: Lease
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import pickle
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 import distinput as di
@@ -78,6 +79,18 @@ def test_plain_data_in_the_users_modules(strategy, write_module):
     assert in_worker(strategy, lambda x: importlib.import_module(name).look(x)) == expected
     module.size = 224
     assert in_worker(strategy, module.look) == module.look(0)
+
+
+def test_a_large_global_is_not_in_the_settings_and_arrives_writable(strategy, write_module):
+    module = write_module("one")
+    module.table = np.arange(1 << 20).reshape(-1, 2).T
+
+    def look(_):
+        module.table[0, 0] = 5
+        return module.table.sum()
+
+    assert len(pickle.dumps(Settings()._modules[module.__name__].data)) < 1000
+    assert in_worker(strategy, look) == module.table.sum() + 5
 
 
 def test_each_dataset_keeps_the_settings_that_it_was_distributed_with(strategy, write_module):

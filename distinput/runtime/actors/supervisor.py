@@ -113,7 +113,7 @@ class Supervisor:
     def schedule_of(self, job: Job) -> Schedule:
         """This process's copy, which may be a moment behind."""
         installed = self._recovery.jobs.get(job.id)
-        return Schedule.of(job, installed and installed.schedule)
+        return Schedule.of(job, installed.schedule if installed else None)
 
     def update_schedules(self) -> None:
         """Wait for the copies to catch up, if the actors are still there."""

@@ -18,7 +18,6 @@ from distinput.spec import zeros_of
 from distinput.values import pad
 
 _NO_SNAPSHOT = "[null,0]"
-_SMALL_BYTES = 1 << 20
 
 # Makes the items to yield, from each replica's values, each replica's real rows, and the counts.
 Build = Callable[[list[list[Nest]], np.ndarray, list[Any]], list[Any]]
@@ -75,7 +74,6 @@ class Assembler:
         self.loaded: dict[Region, list[Nest]] = {}  # A part is loaded once, and may span segments.
         self._handle = handle
         self._replicas = range(handle.replicas) if reader is None else range(reader[0], reader[0] + 1)
-        self._first = start.step
         self._load = assignment.load
         self._build = assignment.build
         self._cancelled = cancelled
@@ -89,8 +87,6 @@ class Assembler:
         nbytes = int(step_bytes * count)
         pieces = min(1 + nbytes // (segment_bytes + 1), 8)
         stops = {start + math.ceil(count * piece / pieces) for piece in range(1, pieces + 1)}
-        if start == self._first and nbytes > _SMALL_BYTES:  # The loop is waiting for its first step.
-            stops.add(start + math.ceil(count / pieces / 8))
         for stop in sorted(stops):
             begin = self.position.step
             own = [(chunk, part) for chunk, part in parts if part.first < stop and part.last >= begin]

@@ -18,6 +18,8 @@ from distinput.runtime.protocol.messages import (
 )
 from distinput.runtime.transport.client import Call, Cancelled
 
+_SEGMENTS = 4  # to a budget. Workers get room only as whole segments are consumed.
+
 
 class Prefetcher:
     """Keeps one segment ahead of the consumer."""
@@ -48,9 +50,8 @@ class Prefetcher:
         self._consumed = segment.steps[-1]
         self._untold_bytes += segment.nbytes
         self._spent.append(segment.items)
-        if (
-            self.segments.empty() and not segment.ending
-        ):  # The consumer is about to wait, so it has time to send.
+        # The thread is waiting for steps, which the workers may have no room to make until they hear this.
+        if self.segments.empty() and not segment.ending:
             self._make_room()
 
     def wake(self) -> None:
@@ -73,10 +74,6 @@ class Prefetcher:
         """Acknowledge, if so much has been consumed that the workers may be waiting for it."""
         if self._untold_bytes * 16 >= self._budget or (self._job.depth and self._untold_bytes):
             self.acknowledge()
-
-    def _segment_bytes(self, step: int) -> int:
-        """Small segments make room sooner. A consumer that has caught up is better off with few."""
-        return self._budget // (2 if self._assignment.start.step < step == self._consumed else 8)
 
     def _run(self) -> None:
         try:
@@ -116,7 +113,7 @@ class Prefetcher:
             if all(type(reply) is Served for reply in replies):
                 try:
                     self._assignment.loader.pins.pass_step(self._consumed)
-                    for segment in self._assembler.segments(replies, self._segment_bytes(position.step)):
+                    for segment in self._assembler.segments(replies, self._budget // _SEGMENTS):
                         yield segment
                         if segment.ending:
                             return

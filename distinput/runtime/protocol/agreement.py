@@ -5,6 +5,7 @@ has-value flag, rows and count. If more steps are ready than that has room for, 
 buffer's notes are gathered along with the first.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -21,7 +22,7 @@ _CLOSED = -1
 Share = tuple[np.ndarray, list[Notes]]  # what one buffer gives to a round, or what all gave together
 
 
-def combine(shares: list[Share]) -> Share:
+def combine(shares: Sequence[Share]) -> Share:
     return np.sum([vector for vector, _ in shares], axis=0), [each for _, notes in shares for each in notes]
 
 

@@ -41,7 +41,7 @@ class Replicas:
         self._started = False
         self._functions: dict[int, Any] = {}  # the code that has been run, by its id
         self._runs = itertools.count(1)
-        self._abandoned: list[Any] = []  # arguments of failed runs, whose slots a replica may yet read
+        self._abandoned: list[Any] = []  # values from failed runs, whose slots a replica may yet read
         self._far: weakref.WeakSet[ParkedPerReplica] = weakref.WeakSet()
 
     @property
@@ -103,7 +103,7 @@ class Replicas:
             with leases.lending():
                 results, seconds = zip(*self._call_all(run, fn, shares, far), strict=True)
         except BaseException:
-            substitute(shares, lambda value: type(value) is Parked and self._abandoned.append(value))
+            substitute(shares, lambda value: self._abandoned.append(value) if type(value) is Parked else None)
             # Others may be waiting for the one that failed, in all_reduce or for a step.
             with suppress(DistinputError):  # The first error is the one to raise.
                 self._client.check()

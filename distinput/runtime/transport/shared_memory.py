@@ -137,8 +137,7 @@ class SlotPool:
 
     def _own(self, size: int) -> Slot | None:
         """A slot for one region, unless that would take too many file descriptors."""
-        # The one freed last is the likeliest to be in the processor's cache.
-        slot = next((each for each in reversed(self._free) if size <= len(each.memory) <= 2 * size), None)
+        slot = next((each for each in self._free if size <= len(each.memory) <= 2 * size), None)
         if slot:
             self._free.remove(slot)
         else:
