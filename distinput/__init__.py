@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from distinput.runtime.strategy import Strategy
     from distinput.tf_compat.multi_device import MultiDeviceIterator
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # These need Ray, which is imported when the first of them is used.
 _RUNTIME = {
