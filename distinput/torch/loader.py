@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils import data
@@ -29,9 +29,7 @@ from distinput.torch.ranks import ranks_of, size_of
 from distinput.torch.sampling import Order
 from distinput.torch.supply import AtHand, Cargo
 from distinput.torch.terms import SAY_WHICH, Terms, check, fingerprint, with_layout
-
-if TYPE_CHECKING:
-    from distinput.torch.workers import Workers
+from distinput.torch.workers import Workers
 
 T = TypeVar("T")
 
@@ -372,7 +370,7 @@ class DataLoader(Generic[T]):
             self._meter = Meter()
             return in_process.run(epoch, self.dataset, order, ranks, self._meter), start
 
-        from distinput.torch.shipped import Shipped
+        from distinput.torch.shipped import Shipped  # which imports Ray
 
         supply = Shipped(seed, shipments, self.num_workers, settings.presharded, self.persistent_workers)
         epoch = Epoch(settings, ranks.size, start, self._skipped, supply, name, shares)
@@ -380,9 +378,7 @@ class DataLoader(Generic[T]):
         plan = lambda: epoch.deliveries(epoch.steps(self.dataset, order), self.dataset)  # noqa: E731
         return workers.run(plan, shipment, in_use), start
 
-    def _start_workers(self, ranks: Ranks, terms: list[Terms]) -> "Workers":
-        from distinput.torch.workers import Workers  # which imports Ray
-
+    def _start_workers(self, ranks: Ranks, terms: list[Terms]) -> Workers:
         if self._workers is None or any(each.jobs_in_use is None for each in terms):
             self.close()
             buffer_bytes = _PREFETCH_BYTES * (self.prefetch_factor or 1)

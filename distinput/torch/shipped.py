@@ -1,18 +1,23 @@
 """The supply of a worker actor, which makes that process look like one of torch's workers."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import distributed
-from torch.utils.data._utils import collate
 
 from distinput.runtime.transport.failed import Failed
+from distinput.torch import stacking
 from distinput.torch.parcel import Parcel
 from distinput.torch.sampling import Order
 from distinput.torch.supply import Cargo, Copy, Supply, set_worker_info
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 64 << 20  # as much as glibc comes to keep by itself, once it has freed a large block
 
 # The copies that outlast an epoch under `persistent_workers`, by their parcel. A worker serves one loader.
 _kept: dict[str, dict[tuple[int, int], Copy]] = {}
@@ -48,14 +53,15 @@ class Shipped(Supply):
             _kept.clear()
             _kept[self._shipment.cargo.path] = self._copies
         torch.set_num_threads(1)
-        collate.default_collate_fn_map[torch.Tensor] = _stack
+        stacking.stack_privately()
+        _keep_freed_memory()
         _report_rank(self._shipment.variables)
 
     @cached_property
     def cargo(self) -> Cargo:
         cargo, info = self.copy(*self._seat)
         set_worker_info(info)
-        return cargo
+        return cargo if cargo.count_fn else cargo._replace(collate_fn=stacking.deferring(cargo.collate_fn))
 
     def order(self) -> Order | None:
         return self._shipment.order.open() if self._shipment.order else None
@@ -67,10 +73,12 @@ class Shipped(Supply):
         return self._shipment.cargo.open()
 
 
-def _stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
-    """In a worker, torch's own would make a shared-memory file for every batch, which nobody reads."""
-    is_plain = batch[0].layout is torch.strided and not batch[0].is_nested
-    return torch.stack(batch) if is_plain else collate.collate_tensor_fn(batch)
+def _keep_freed_memory() -> None:
+    """glibc would hand a batch's samples back to the kernel, and fault each page in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _report_rank(variables: dict[str, str]) -> None:

@@ -1,5 +1,7 @@
 """A loader's worker actors, as each rank sees them. Rank 0 owns their strategy, and every epoch is a job."""
 
+from __future__ import annotations
+
 import os
 import threading
 import weakref
@@ -8,34 +10,37 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import distributed
 
 from distinput.errors import DistinputError
 from distinput.pipeline.core.node import Node
 from distinput.pipeline.dataset import Dataset
+from distinput.runtime.cluster import embedded
 from distinput.runtime.cluster.rendezvous import Ranks, meet
-from distinput.runtime.dataset import DistributedDataset
-from distinput.runtime.strategy import Strategy
-from distinput.torch.parcel import Parcel
 from distinput.torch.plan import Delivery
 from distinput.torch.ranks import is_distributed
 from distinput.torch.sampling import Order
-from distinput.torch.shipped import Shipment
 from distinput.torch.supply import Cargo
+
+if TYPE_CHECKING:  # These import Ray, which is best done while its node is starting.
+    from distinput.runtime.dataset import DistributedDataset
+    from distinput.runtime.strategy import Strategy
+    from distinput.torch.parcel import Parcel
+    from distinput.torch.shipped import Shipment
 
 _POLL_SECONDS = 0.1
 _SILENT_SECONDS = 10.0  # A rank that reads tells the buffers so much more often than this.
 
-_open: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+_open: weakref.WeakSet[Workers] = weakref.WeakSet()
 
 
 @dataclass
 class _Job:
     dist: DistributedDataset
     shipment: Shipment  # whose files last while this holds them
-    reading: "weakref.ref[_Reading] | None" = None
+    reading: weakref.ref[_Reading] | None = None
     taken: int = 0  # steps
 
 
@@ -47,7 +52,7 @@ class _Reading:
         self._steps = iter(job.dist.replica(rank).steps())
         job.reading = weakref.ref(self)
 
-    def __iter__(self) -> "_Reading":
+    def __iter__(self) -> _Reading:
         return self
 
     def __next__(self) -> tuple[Delivery, Any]:
@@ -76,8 +81,16 @@ class Workers:
         self._is_needed = bool(nodes) and nodes.index(nodes[ranks.rank]) == ranks.rank
 
         def start() -> None:
-            options: dict[str, Any] = {"timeout": timeout, "buffer_bytes": buffer_bytes}
-            self._strategy = Strategy(ranks.size, ranks.size * count, replica_nodes=nodes or None, **options)
+            embedded.acquire()
+            try:
+                from distinput.runtime.strategy import Strategy
+
+                options: dict[str, Any] = {"timeout": timeout, "buffer_bytes": buffer_bytes}
+                self._strategy = Strategy(
+                    ranks.size, ranks.size * count, replica_nodes=nodes or None, **options
+                )
+            finally:
+                embedded.release()
 
         ranks.first(start)
         self._closing: SimpleQueue[None] = SimpleQueue()
@@ -91,6 +104,9 @@ class Workers:
         return self._thread.is_alive()
 
     def ship(self, cargo: Cargo, order: Order | None, reports_rank: bool) -> Shipment:
+        from distinput.torch.parcel import Parcel
+        from distinput.torch.shipped import Shipment
+
         self._cargo = Parcel.of(cargo, self._cargo)
         return Shipment(self._cargo, order and Parcel.of(order), _rank_variables(reports_rank))
 

@@ -290,6 +290,18 @@ def test_large_arrays_are_private_to_write_and_mapped_files_are_not_copied(scrip
         assert sorted(flat(loader)) == [(1, 2, 10 + 2 * key, tmp_path / "tokens") for key in range(24)]
 
 
+def test_workers_collate_large_samples_as_torch_does(scripted, monkeypatch):
+    def sample(_, key):
+        image = torch.arange(8192.0).reshape(64, 128) + key
+        return {"turned": image.T, "half": image.bfloat16(), "array": image.numpy(), "pair": (image, key)}
+
+    loader = scripted(sample)
+    monkeypatch.setattr(loader, "collate_fn", data.default_collate)
+    for batch in loader:
+        expected = data.default_collate([sample(None, key) for key in batch["pair"][1].tolist()])
+        torch.testing.assert_close(batch, expected, check_stride=True)
+
+
 def test_a_workers_error_keeps_its_type_and_traceback(scripted):
     batches, errors = iter(scripted(lambda _, key: Failing()[key])), []
     for _ in range(6):

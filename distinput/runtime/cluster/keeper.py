@@ -5,6 +5,7 @@ somebody is left to tidy up after a killed driver.
 """
 
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -28,10 +29,12 @@ def keep(driver_pid: str, folder: str, ip: str, head: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay ours to find.
+    gc.disable()  # Collections slow the import of Ray, and free nothing.
     report = os.dup(1)
     os.dup2(2, 1)
     try:
         os.write(report, f"{start_node(folder, ip, head)}\n".encode())
+        gc.enable()
         while os.getppid() == int(driver_pid):  # Not a pipe: a fork of the driver would hold that open.
             time.sleep(0.2)
             os.waitpid(-1, os.WNOHANG)  # Reap the orphans that have ended.

@@ -11,6 +11,7 @@ import re
 import secrets
 import shlex
 import sys
+import threading
 import time
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
@@ -45,7 +46,7 @@ def start_node(folder: str, ip: str, head: str) -> str:
 
     With no `head` to join, it is the head.
     """
-    from ray._private import services
+    from ray._private import log_monitor, services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
@@ -55,6 +56,12 @@ def start_node(folder: str, ip: str, head: str) -> str:
     class LeanNode(Node):
         def start_api_server(self, **_: Any) -> None:
             """Even with no dashboard, Ray would start a process that probes cloud metadata addresses."""
+
+        def start_log_monitor(self) -> None:
+            """In a thread, which saves a process's start and memory."""
+            source = self._node_ip_address, self.get_logs_dir_path(), self.get_gcs_client()
+            monitor = log_monitor.LogMonitor(*source, log_monitor.is_proc_alive, gcs_address=self.gcs_address)
+            threading.Thread(target=monitor.run, daemon=True).start()
 
         def start_ray_processes(self) -> None:
             if hasattr(core, "persist_port"):
@@ -77,7 +84,8 @@ def start_node(folder: str, ip: str, head: str) -> str:
         "--dashboard_agent_command": """sh -c 'trap "" TERM; cat'""",
         # At four times this many workers, Ray prints a warning; actors that ask for no CPU soon get there.
         "--maximum_startup_concurrency": 256,
-        "--num_prestart_python_workers": min(os.cpu_count() or 1, _MAX_PRESTARTED_WORKERS),
+        # A worker for each core, and their buffer.
+        "--num_prestart_python_workers": min((os.cpu_count() or 1) + 1, _MAX_PRESTARTED_WORKERS),
     }
     start_process: Callable[..., Any] = services.start_ray_process
 

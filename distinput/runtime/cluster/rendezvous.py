@@ -66,14 +66,14 @@ def meet(ranks: Ranks, timeout: float = 600.0) -> list[str]:
 
     If rank 0 has no Ray, it starts one, to which the first rank of every other machine adds a node.
     """
-    import ray
-
     session = embedded.address().session if embedded.is_connected() else None
     machines, sessions = zip(*ranks.gather((_machine(), session)), strict=True)
     if session and len(set(sessions)) == 1:
         embedded.acquire(timeout)
     else:
         _connect(ranks, machines, sessions, timeout)
+    import ray  # Late, so that it is loaded while the node starts.
+
     return ranks.gather(ray.get_runtime_context().get_node_id())
 
 
