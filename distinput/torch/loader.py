@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = 600.0
 _MIN_MEETING_SECONDS = 30.0  # `timeout` is meant for a batch, and ranks may well be further apart.
-_PREFETCH_BYTES = 32 << 20  # for each worker and each unit of `prefetch_factor`
+_PREFETCH_BYTES = 48 << 20  # for each worker and each unit of `prefetch_factor`
 
 
 class DataLoader(Generic[T]):

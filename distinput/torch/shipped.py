@@ -1,10 +1,11 @@
 """The supply of a worker actor, which makes that process look like one of torch's workers."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -52,9 +53,7 @@ class Shipped(Supply):
             self._copies = _kept.get(self._shipment.cargo.path, {})
             _kept.clear()
             _kept[self._shipment.cargo.path] = self._copies
-        torch.set_num_threads(1)
-        stacking.stack_privately()
-        _keep_freed_memory()
+        _prepare_process()
         _report_rank(self._shipment.variables)
 
     @cached_property
@@ -71,6 +70,14 @@ class Shipped(Supply):
 
     def _fresh(self) -> Cargo:
         return self._shipment.cargo.open()
+
+
+@cache
+def _prepare_process() -> None:
+    torch.set_num_threads(1)
+    stacking.stack_privately()
+    _keep_freed_memory()
+    gc.freeze()  # The end of each epoch's job sets off a collection, which would go through all of torch.
 
 
 def _keep_freed_memory() -> None:
