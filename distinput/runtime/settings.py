@@ -99,4 +99,4 @@ def _inherited(pid: int) -> bytes:
 def _parse(environment: bytes) -> dict[str, str]:
     """It is empty for a process that has written its title over its environment."""
     entries = [os.fsdecode(entry).partition("=") for entry in environment.split(b"\0")[:-1]]
-    return {name: value for name, _, value in entries} if all(name for name, _, _ in entries) else {}
+    return {name: value for name, _, value in entries} if all(sign for _, sign, _ in entries) else {}

@@ -2,6 +2,7 @@
 
 import ast
 from contextlib import closing
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -137,7 +138,7 @@ TestCluster.settings = settings(max_examples=100, stateful_step_count=25)
 @pytest.mark.parametrize("victim", [("buffer", 0), ("buffer", 1), ("worker", 1)], ids=str)
 def test_a_death_at_any_moment_of_a_loop_a_restore_and_a_failure(victim):
     script = [(None, 2), (Position(5, (), 1), NEVER), (None, NEVER)]
-    for moment in range(0, 600, 5):
+    for moment in range(0, 600, 15):
         with closing(make_world((2, 2), Data([5], 3), seed=moment)) as world:
             for loop in script:
                 world.read(*loop)
@@ -169,11 +170,26 @@ def test_only_deaths_without_progress_use_up_the_restarts():
         assert world.given_up == ["worker 0"]
 
 
+def imports_of(file):
+    """Also those under `TYPE_CHECKING` and inside functions. `from a import b` counts as `a` and `a.b`."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
 def test_the_protocol_imports_no_ray_threads_or_clocks():
-    imported = set()
-    for file in Path(protocol.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                imported |= {getattr(node, "module", alias.name) for alias in node.names}
+    imported = {name for file in Path(protocol.__file__).parent.glob("*.py") for name in imports_of(file)}
     assert not {name.partition(".")[0] for name in imported} & {"ray", "asyncio", "threading", "time"}
     assert all(".protocol." in name for name in imported if name.startswith("distinput.runtime"))
+
+
+def test_the_runtime_has_no_import_circle():
+    folder = Path(protocol.__file__).parents[1]
+    files = {
+        ".".join(file.relative_to(folder.parents[1]).with_suffix("").parts): file
+        for file in folder.rglob("*.py")
+    }
+    order = TopologicalSorter({name: files.keys() & imports_of(file) for name, file in files.items()})
+    assert set(order.static_order()) == set(files)

@@ -1,5 +1,6 @@
 """User code sees the caller's environment, folder, path and modules, wherever it runs."""
 
+import copy
 import functools
 import importlib
 import os
@@ -126,10 +127,14 @@ def test_a_cached_function_that_cannot_be_imported(strategy):
     )
 
 
-def test_inherited_variables_are_not_sent(monkeypatch):
+def test_inherited_variables_are_not_sent_and_reach_only_this_machine(ray_session, monkeypatch):
     monkeypatch.setenv("SET_BY_THE_PROGRAM", "its own value")
     sent = Settings()
     sent._modules = {}
     assert b"its own value" in pickle.dumps(sent)
     assert os.environ["PATH"].encode() not in pickle.dumps(sent)
     assert "its own value" not in repr(sent)
+    near, far = copy.copy(sent), copy.copy(sent)
+    far._source = os.getpid(), b"Another machine's process of this number has another environment."
+    assert "PATH" not in far._environment and far._environment["SET_BY_THE_PROGRAM"] == "its own value"
+    assert sys.platform != "linux" or near._environment["PATH"] == os.environ["PATH"]
