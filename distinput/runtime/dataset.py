@@ -348,7 +348,7 @@ class DistributedDataset(Readable):
         """Whether the trainer is waiting, and for what. A dict that prints as a report."""
         for reading in readings_of(self._handle.job.id):
             if reading.exit:
-                reading.prefetcher.thread.join()  # It sends its last figures as it ends.
+                reading.prefetcher.thread.join()  # The thread sends its last figures as it ends.
             else:
                 answers(reading.prefetcher.acknowledge(), POLL_SECONDS)
         if self._owner is None:

@@ -117,7 +117,7 @@ class Cluster(RuleBasedStateMachine):
                 assert (steps, error) == unbroken(self.world, reader.reader, start.epoch, start.step, limit)
 
     @invariant()
-    def workers_keep_to_their_budget(self):
+    def workers_hold_only_the_chunks_that_they_count(self):
         for (role, _), actor in self.world.actors.items():
             if role == "worker" and actor.is_ready:
                 assert actor.outbox.nbytes == sum(map(len, actor.memory.values())) // len(

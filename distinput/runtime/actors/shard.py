@@ -106,7 +106,8 @@ class Shard:
         with self._lock:
             if self._pull is not request:
                 return Pulled([], waiting=True)
-            file = None if self.meter.on_open else self.meter.file  # This reply could undo a newer note.
+            # If each file is noted as it is opened, a name in this reply could arrive after a newer one.
+            file = None if self.meter.on_open else self.meter.file
             self._due = NEVER
             return Pulled(self.outbox.send(), self.waiting, self.waiting and self._full, file)
 

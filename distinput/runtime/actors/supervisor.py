@@ -121,7 +121,7 @@ class Supervisor:
             try:
                 answers([self.client.call("buffer", 0, "saved")()])
             except DistinputError:
-                return  # They have gone just now, and the copies are all that there is.
+                return  # The actors have just gone, and the copies are all that there is.
 
     def remove(self, job: str) -> None:
         self._sources.pop(job, None)
@@ -168,9 +168,8 @@ class Supervisor:
         for work in (self._recovery.copy_schedules(), *map(self._supervise, self.members)):
             self._host.spawn(self._guarded(work))
         await self._closing.wait()
-        if (
-            self._host.tasks and ray.is_initialized()
-        ):  # Ray must have answered every call before it shuts down.
+        # Ray must have answered every call before it shuts down.
+        if self._host.tasks and ray.is_initialized():
             await asyncio.wait(self._host.tasks, timeout=ANSWER_SECONDS)
 
     async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:

@@ -109,7 +109,7 @@ class Reading:
                     self._next_segment(start)
                     if self._segment.items:
                         return
-            if self.source_closed and self.exit.position:  # This must not look like the epoch's end.
+            if self.source_closed and self.exit.position:  # Closing must not look like the epoch's end.
                 raise DistinputError("The distributed dataset, or its strategy, is closed.")
             raise StopIteration
         finally:
@@ -132,7 +132,7 @@ class Reading:
                 raise segment
             prefetcher.wake()
             items, steps = iter(segment.items), self._steps + len(segment.items)
-            # With no call in between, at which Ctrl-C or a signal handler's checkpoint could come.
+            # One statement, so that Ctrl-C or a signal handler's checkpoint cannot come in between.
             self._segment, self.items, self._taken, self._steps = segment, items, [], steps
             self._last = segment.steps[-2] if segment.items else self._last
             self._dropped += segment.dropped
@@ -151,7 +151,7 @@ class Reading:
 
     def _leave(self, finished: bool) -> None:
         with self._lock:
-            if self.prefetcher.stopped():  # Not `exit`, since Ctrl-C may have come in between.
+            if self.prefetcher.stopped():  # Ctrl-C may have struck after `exit` was set and before the stop.
                 return
             position = None if finished else self.position()
             self.exit = exit = self.exit or Exit(self.iteration, self._start, position, self._error)

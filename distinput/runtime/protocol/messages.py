@@ -136,7 +136,7 @@ class Terms(NamedTuple):
     """Which steps a shard is to make."""
 
     first: float  # The iterations before this one have ended.
-    begun: int  # It may run one iteration ahead of those that have begun.
+    begun: int  # A shard may run one iteration ahead of those that have begun.
     stops: dict[int, float]  # where iterations were left
 
     def wants(self, iteration: int, step: int) -> bool:
@@ -156,8 +156,8 @@ class Pull(NamedTuple):
 
 class Pulled(NamedTuple):
     chunks: list[Chunk]
-    waiting: bool = False  # It can make nothing more until the pull changes.
-    full: bool = False  # That is for want of room.
+    waiting: bool = False  # The shard can make nothing more until the pull changes.
+    full: bool = False  # whether the shard waits for room
     file: str | None = None
 
 

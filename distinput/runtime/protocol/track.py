@@ -54,7 +54,7 @@ class Track:
 
     def add(self, shard: int, chunk: Chunk) -> None:
         self.frontiers[shard] = chunk.stop
-        if chunk.snapshot:  # Even with no parts: holding it is what keeps its shard from running on.
+        if chunk.snapshot:  # A chunk with no parts is held too, or its shard would run on without bound.
             self.chunks[shard].append(chunk)
             self.last = max(self.last, chunk.end)
         if chunk.error:

@@ -149,7 +149,7 @@ class Replicas:
         actors, self._actors, self._abandoned = self._actors, [], []
         if ray.is_initialized():
             for value in list(self._far):  # What the user still holds must outlast the actors.
-                with suppress(RayError):  # It went with its replica, and raises when it is looked at.
+                with suppress(RayError):  # A value that died with its replica raises when it is read.
                     _ = value.values
             opened.cache_clear()
             for actor in actors:

@@ -28,12 +28,12 @@ def _leave_ray_to_the_parent() -> None:
     global _is_forked
     if ray.is_initialized() and not _is_forked:
         _is_forked = True
-        atexit.unregister(ray.shutdown)  # It would wait for those threads.
+        atexit.unregister(ray.shutdown)  # Shutting down would wait for the missing threads.
         atexit.register(_skip_rays_destructors)
 
 
 def _skip_rays_destructors() -> None:
-    """They would crash: those of its Python objects as the interpreter ends, and those of C++ after it."""
+    """Ray's Python objects would crash as the interpreter ends, and its C++ objects after that."""
     held = [
         vars(module).copy()
         for name, module in sys.modules.copy().items()

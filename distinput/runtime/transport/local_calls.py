@@ -117,7 +117,7 @@ class _Pickler(cloudpickle.CloudPickler):
         if isinstance(value, ObjectRef | ActorHandle):
             raise pickle.PicklingError("Only Ray may carry its references, since it counts who holds them.")
         if isinstance(value, type) and value.__module__.startswith("distinput."):
-            return NotImplemented  # It is slow to find out that a class can go by name.
+            return NotImplemented  # cloudpickle is slow to find out that a class can go by name.
         return super().reducer_override(value)
 
 
