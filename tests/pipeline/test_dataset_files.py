@@ -113,7 +113,8 @@ def test_memory_stays_flat_as_a_file_grows(tmp_path, name):
         return most
 
     with mock.patch.object(cursor, "_MERGE_SECONDS", 60):  # as if reading took no time
-        assert peak(1200) < peak(540 if name == "parquet" else 120) + (5 << 20)  # 16 row groups are open.
+        few, many = (1020, 2040) if name == "parquet" else (120, 1200)  # enough to refill 16 open row groups
+        assert peak(many) < peak(few) + (5 << 20)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,7 @@ def test_a_file_that_has_gone_is_never_skipped(tmp_path, name):
     dataset = read(name, path)
     path.unlink()
     for hidden in dataset, failing.concatenate(dataset).batch(2), D.zip(failing, dataset):
-        with pytest.raises(di.DataError, match="FileNotFoundError"):
+        with pytest.raises(di.DataError, match=r"\[Errno 2\]"):
             list(hidden.ignore_errors())
 
 
