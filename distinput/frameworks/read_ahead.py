@@ -8,7 +8,7 @@ from types import GeneratorType
 from typing import Any, NamedTuple
 
 from distinput.frameworks.convert import Transfer
-from distinput.threads import receive, run_beside_caller
+from distinput.threads import Consumer, run_beside_caller
 
 # How long a consumer that leaves waits for a read in progress. The thread ends with that read anyway.
 GRACE_SECONDS = 1.0
@@ -39,6 +39,7 @@ class ReadAhead:
         self._requests: SimpleQueue[None] = SimpleQueue()
         self._reads: SimpleQueue[_Read | None] = SimpleQueue()
         self._taken: list[_Read | None] = []  # one read, until it has been handed over
+        self._consumer = Consumer()
         self._thread: threading.Thread | None = None
         self._running = False
         self._state = self._snapshot()
@@ -52,11 +53,11 @@ class ReadAhead:
                 if self._reads.empty():
                     self._start()
             self._requests.put(None)
-            receive(self._reads, taken)
+            self._consumer.receive(self._reads, taken)
         [read] = taken
         if read is None:
             self._taken = []
-            self._stop_thread()  # A pause from another thread may have crossed the start above.
+            self._stop_thread(keeps=True)  # A pause from another thread may have crossed the start above.
             return PAUSED
         self.exhausted = isinstance(read.claim, StopIteration)
         if not isinstance(read.claim, BaseException):
@@ -83,13 +84,13 @@ class ReadAhead:
 
     def pause(self) -> None:
         """End the thread, and keep what it has read."""
-        self._stop_thread()
+        self._stop_thread(keeps=True)
         self._reads.put(None)
         self._join(GRACE_SECONDS)
 
     def close(self) -> None:
         """End the thread and the source's iterator. Only the state is kept."""
-        self._stop_thread()
+        self._stop_thread(keeps=False)
         # The queue is swapped to free its batches. A consumer in another thread may wait on either one.
         unread, self._reads, self._taken = self._reads, SimpleQueue(), []
         unread.put(None)
@@ -105,8 +106,10 @@ class ReadAhead:
         if not available:
             raise TypeError(f"Neither the {self._source_name} of batches nor its iterator has {method}().")
 
-    def _stop_thread(self) -> None:
+    def _stop_thread(self, keeps: bool) -> None:
+        """A read in progress that it `keeps` must still be seeded."""
         self._running = False
+        self._consumer.leave(waits=keeps)
         self._requests.put(None)
 
     def _join(self, timeout: float | None = None) -> None:
@@ -115,7 +118,7 @@ class ReadAhead:
             self._thread.join(timeout)
 
     def _start(self) -> None:
-        self._requests = SimpleQueue()
+        self._requests, self._consumer = SimpleQueue(), Consumer()
         for _ in range(self._depth):
             self._requests.put(None)
         self._thread = threading.Thread(target=self._serve, name="distinput-prefetch", daemon=True)
@@ -123,13 +126,13 @@ class ReadAhead:
         self._thread.start()
 
     def _serve(self) -> None:
-        requests, reads = self._requests, self._reads
+        requests, reads, consumer = self._requests, self._reads, self._consumer
         if self._depth:
-            run_beside_caller()
+            run_beside_caller(consumer)
         while self._running:
             requests.get()
             if self._running:
-                reads.put(self._read())
+                consumer.send(reads, self._read())
 
     def _read(self) -> _Read:
         try:

@@ -80,7 +80,7 @@ class Dataset(FileSources):
 
     @staticmethod
     def from_generator(fn: Callable[[], Iterable[Nest]]) -> "Dataset":
-        """What `fn()` yields. Every worker calls it for each pass, and it must yield the same each time."""
+        """What `fn()` yields. One worker calls it for each pass. A resume replays it, so it must repeat."""
         return Dataset(sources.FromGenerator(_function("from_generator", fn)))
 
     @staticmethod
@@ -146,7 +146,7 @@ class Dataset(FileSources):
         )
 
     def ignore_errors(self, max_errors: int = 100) -> "Dataset":
-        """Drops elements that failed upstream: at most `max_errors` for each worker in an epoch.
+        """Drops elements that failed upstream: at most `max_errors` in each pass over it.
 
         A file that cannot be fetched, has changed, or was cut inside a record still raises.
         """

@@ -18,7 +18,7 @@ from distinput.pipeline.core.origins import Failure
 from distinput.pipeline.ops.grouping import Batch
 from distinput.pipeline.ops.order import Prefetch
 from distinput.pipeline.options import AUTOTUNE
-from distinput.threads import in_thread
+from distinput.threads import Consumer, in_thread, run_beside_caller
 
 _BLOCK_BYTES = 4 << 20  # A batch is a view of its block, so holding one holds this much.
 _RUNS_AHEAD = 8
@@ -51,7 +51,7 @@ class DatasetIterator(GetNext):
 
     def __init__(self, plan: Node, start: Position, on_load: Callable[[Node, Position], None]):
         self._on_load = on_load
-        self._meter = Meter()
+        self._meter = Meter(locks_code=True)
         self._start(plan, start)
 
     def __iter__(self) -> "DatasetIterator":
@@ -162,14 +162,16 @@ def _made_ahead(runs: Iterator[tuple[Mark, Any]], depth: int) -> Iterator[tuple[
     """A thread keeps `depth` elements ready, or one run under `AUTOTUNE`. It ends with this generator."""
     made: SimpleQueue[Any] = SimpleQueue()
     taken: SimpleQueue[int | None] = SimpleQueue()  # the room that the caller has made; `None` to stop
+    consumer = Consumer()
 
     def size_of(run: Any) -> int:
         return 1 if depth == AUTOTUNE or type(run) is Failure else len(run)
 
     def make() -> None:
+        run_beside_caller(consumer)
         room = 1 if depth == AUTOTUNE else depth
         for mark, run in runs:
-            made.put((mark, run))
+            consumer.send(made, (mark, run))
             room -= size_of(run)
             while room <= 0 or not taken.empty():
                 if (more := taken.get()) is None:
@@ -177,11 +179,15 @@ def _made_ahead(runs: Iterator[tuple[Mark, Any]], depth: int) -> Iterator[tuple[
                 room += more
 
     try:
-        maker = in_thread(make, "prefetch", beside_caller=True)
+        maker = in_thread(make, "prefetch")
         maker.add_done_callback(lambda _: made.put(None))
-        for mark, run in iter(made.get, None):
-            taken.put(size_of(run))
-            yield mark, run
+        while True:
+            consumer.receive(made, received := list[Any]())
+            if received[0] is None:
+                break
+            taken.put(size_of(received[0][1]))
+            yield received.pop()
         maker.result()
     finally:
+        consumer.leave()
         taken.put(None)

@@ -1,7 +1,9 @@
 """The checkpoint format, and what is said of a checkpoint that does not fit."""
 
 import json
+import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -237,3 +239,13 @@ def test_ctrl_c_at_any_moment_loses_nothing(seed):
         values, interrupts = read_through_ctrl_c(iter(D.range(300).map(abs)), seed)
     assert values == list(range(300))
     assert interrupts > 10
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ctrl_c_at_any_moment_gives_the_global_generators_back(seed):
+    noisy, before = D.range(200).map(lambda _: random.random()).with_options(seed=0), random.getstate()
+    with odd_blocks(seed):
+        values, _ = read_through_ctrl_c(iter(noisy), seed)
+    assert random.getstate() == before
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(list, D(noisy.plan)).result() == values

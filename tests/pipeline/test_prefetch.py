@@ -1,5 +1,6 @@
 """`prefetch` in one process."""
 
+import random
 import threading
 import time
 from itertools import islice
@@ -46,3 +47,78 @@ def test_what_stops_the_thread_is_raised_and_loses_nothing():
     with pytest.raises(SystemExit):
         found.extend(iterator)
     assert found + list(iterator) == list(range(50))
+
+
+def cropped(x):
+    return [x + 1] * random.randint(1, 9)
+
+
+STEERED = {
+    "pack": lambda d: d.map(cropped).pack(16),
+    "buckets": lambda d: d.map(cropped).bucket_by_sequence_length(len, [5], [3, 2]),
+    "filter": lambda d: d.filter(lambda x: random.random() < 0.5),
+    "unbatch": lambda d: d.map(cropped).unbatch(),
+    "flat_map": lambda d: d.flat_map(lambda x: di.Dataset.from_tensor_slices(cropped(x))),
+    "cache": lambda d: d.map(cropped).cache().pack(16),
+    "cached packs": lambda d: d.map(cropped).pack(16).cache(),
+}
+AHEAD = {
+    "prefetch": lambda d: d.prefetch(4),
+    "to_torch": di.to_torch,
+    "both": lambda d: di.to_torch(d.prefetch(4)),
+}
+
+
+@pytest.mark.parametrize("ahead", AHEAD)
+@pytest.mark.parametrize("name", STEERED)
+def test_draws_that_steer_are_seeded_though_a_thread_reads_ahead(name, ahead):
+    pytest.importorskip("torch")
+
+    def build():
+        return STEERED[name](di.Dataset.range(400)).with_options(seed=0)
+
+    def numbers(values):
+        return [(value["values"] if isinstance(value, dict) else value).tolist() for value in values]
+
+    random.seed(0)
+    iterator, found, own = iter(AHEAD[ahead](build())), [], []
+    for _ in range(30):
+        found.append(next(iterator))
+        time.sleep(0.0005)
+        own.append(random.random())
+    (restored := iter(AHEAD[ahead](build()))).load_state_dict(iterator.state_dict())
+    assert numbers([*found, *restored]) == numbers(build())
+    random.seed(0)
+    assert own == [random.random() for _ in own]
+
+
+def test_a_function_that_makes_no_draw_is_read_ahead_before_a_filter():
+    made = []
+    iterator = iter(di.Dataset.range(10**6).filter(lambda x: made.append(x) is None).prefetch(20_000))
+    list(islice(iterator, 1000))
+    eventually(lambda: len(made) > 20_000)
+
+
+def test_a_thread_that_stands_still_keeps_nobody_out_of_a_cache():
+    cached = di.Dataset.range(3000).map(cropped).cache()
+    iterator = iter(cached.pack(16).prefetch(500))
+    next(iterator)
+    time.sleep(0.05)
+    assert sum(map(len, cached)) // 16 <= 1 + len(list(iterator))
+
+
+@pytest.mark.parametrize("ahead", ["prefetch", "to_torch"])
+def test_two_iterators_are_never_in_one_function_together(ahead):
+    pytest.importorskip("torch")
+
+    class Reader:
+        def read(self, x):
+            self.position = x
+            time.sleep(0.002)
+            return self.position
+
+    reader = Reader()
+    train = iter(AHEAD[ahead](di.Dataset.range(30).map(reader.read)))
+    for expected in range(10):
+        assert next(train) == expected
+        assert list(di.Dataset.range(100, 103).map(reader.read)) == [100, 101, 102]

@@ -1,6 +1,7 @@
 """The computed permutation, and the shuffle that mixes pieces of files."""
 
 import gzip
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from simulation import Simulation
 
 import distinput as di
+from distinput.pipeline.core import blocks
 from distinput.pipeline.core.hashing import permuted
 from distinput.pipeline.ops import pieces, shuffle
 
@@ -124,3 +126,52 @@ def test_pieces_come_once_in_one_order_and_resume(tmp_path_factory, kind, sizes,
                 assert value.tolist() == batch
             rest = Simulation(dataset, 1, 2, seed).values(state)
             assert [batch.tolist() for batch in rest] == expected[done + 9 :]
+
+
+VAST = {
+    "concatenate": lambda d: d.concatenate(D.range(-(10**11), 0)).shuffle(),
+    "concatenated maps": lambda d: d.map(int).concatenate(d.map(abs)).shuffle().skip(5),
+    "repeat": lambda d: d.repeat(2).shuffle(),
+    "window": lambda d: d.shuffle().window(2).map(np.max),
+    "skipped batches": lambda d: d.shuffle(1000).repeat().map(int).batch(8).skip(10**13).unbatch(),
+}
+
+
+@pytest.mark.parametrize("name", VAST)
+def test_vast_sources_are_never_listed(name):
+    dataset = VAST[name](D.range(10**11)).random_map(lambda x, rng: (x, rng.random())).batch(50)
+    numbers, draws = next(iter(dataset))
+    assert len(set(numbers)) == len(set(draws)) == 50
+    assert np.concatenate([x for x, _ in next(Simulation(dataset, 3, 2).steps()).values]).tolist() == [
+        *numbers
+    ]
+
+
+def test_origins_that_are_looked_up_are_those_that_would_be_listed(monkeypatch):
+    def draws():
+        joined = D.range(50).concatenate(D.range(70)).repeat(2).shuffle(seed=0)
+        return list(joined.random_map(lambda x, rng: (x, rng.random()), seed=0))
+
+    listed = draws()
+    monkeypatch.setattr(blocks, "HUGE_ROWS", 10)
+    assert draws() == listed
+
+
+SKIPPED = [
+    lambda d: d.shuffle(7, 0),
+    lambda d: d.shuffle(seed=0),
+    lambda d: d.repeat(3),
+    lambda d: d.batch(4).map(np.sum),
+    lambda d: d.batch(3, True).map(np.sum),
+    lambda d: d.random_map(lambda x, rng: x + rng.integers(99), 0),
+    lambda d: d.prefetch(2),
+]
+
+
+@given(st.integers(0, 40), st.lists(st.sampled_from(SKIPPED), max_size=4), st.integers(0, 60))
+def test_skipping_by_arithmetic_skips_the_same_elements(size, steps, count):
+    plan = reduce(lambda dataset, step: step(dataset), steps, D.range(size)).plan
+    rest, iterator = list(D(plan))[count:], iter(D(plan).skip(count))
+    assert list(islice(iterator, 2)) == rest[:2]
+    (restored := iter(D(plan).skip(count))).load_state_dict(iterator.state_dict())
+    assert list(restored) == rest[2:]

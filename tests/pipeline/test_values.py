@@ -4,6 +4,7 @@ import errno
 import pickle
 import threading
 from collections import OrderedDict, UserDict
+from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
@@ -267,3 +268,44 @@ def test_the_spec_of_what_cannot_be_copied_is_still_learnt():
     lazy = Lazy()
     lazy[0]
     assert D.from_sequence(lazy).element_spec.dtype == np.int64
+
+
+@dataclass(frozen=True)
+class Chat:
+    turns: list
+
+
+def turns(count):
+    return [{"text": "a"} for _ in range(count)]
+
+
+KEPT = {
+    "cached dataclasses": lambda: D.range(1, 3).map(lambda n: Chat(turns(n))).cache(),
+    "listed dataclasses": lambda: D.from_sequence([Chat(turns(1)), Chat(turns(2))]),
+    "slices": lambda: D.from_tensor_slices([turns(1), turns(2)]),
+    "joined slices": lambda: D.from_tensor_slices([turns(1)]).concatenate(D.from_tensor_slices([turns(1)])),
+    "cached batches": lambda: D.range(4).map(lambda _: turns(1)).batch(2).map(np.ravel).cache(),
+}
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("name", KEPT)
+def test_a_change_deep_in_a_value_reaches_no_later_pass(name, shuffled):
+    def change(chat):
+        turn = getattr(chat, "turns", chat)[0]
+        turn["text"] += "!"
+        return turn["text"]
+
+    dataset = KEPT[name]().repeat(3)
+    assert list((dataset.shuffle() if shuffled else dataset).map(change)) == ["a!"] * 6
+
+
+@pytest.mark.parametrize("kind", [UserDict, OrderedDict])
+def test_a_full_cache_keeps_the_type_of_a_mapping_of_arrays(kind):
+    cached = D.range(3).map(lambda _: kind(ids=np.ones(2))).cache().repeat(2)
+    assert list(cached.map(lambda x: type(x).__name__)) == [kind.__name__] * 6
+
+
+def test_a_batch_of_uneven_chats_advises_a_collate_fn():
+    with pytest.raises(di.DataError, match="collate_fn"):
+        list(D.range(1, 3).map(turns).batch(2))

@@ -6,7 +6,7 @@ function runs only for the elements that somebody asks for.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -18,15 +18,16 @@ import numpy as np
 from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
-from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, grouped, inverse, select
+from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, by_part, inverse, select
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of_all, size_of_rows
-from distinput.pipeline.core.origins import Failure, Origins, gravest
+from distinput.pipeline.core.origins import Failure, IndexedOrigins, Origins, gravest
 from distinput.ragged import Ragged, offsets_of, spans
 from distinput.values import rows_in
 
 NO_AXIS = -1  # in `sizes`: the element has no batch axis
 ROW_BYTES = 256  # in `volume`: the size of an ordinary row
+HUGE_ROWS = 1 << 24  # Of more rows than this, no array is made with an entry for each.
 
 
 class Block(ABC):
@@ -276,7 +277,10 @@ class Table(Concrete):
         if isinstance(self.index, np.ndarray):
             return self.gathered()
         rows = as_selection(self.index)
-        return nest.map_leaves(lambda column: column[rows], self.data)
+        return nest.map_leaves(
+            lambda column: columns.gather(column, self.index) if column.dtype.hasobject else column[rows],
+            self.data,
+        )
 
 
 class Joined(Block):
@@ -325,6 +329,9 @@ class Joined(Block):
         return sum(piece.nbytes() for piece in self._pieces[1])
 
     def failures(self) -> list[int]:
+        if isinstance(self._index, range) and self._index == range(self._bounds[-1]):  # It may be huge.
+            parts = zip(self._bounds.tolist(), self._parts, strict=False)
+            return [start + i for start, part in parts for i in part.failures()]
         order, pieces = self._pieces
         starts = offsets_of([len(piece) for piece in pieces])
         return sorted(int(order[starts[p] + i]) for p, piece in enumerate(pieces) for i in piece.failures())
@@ -353,11 +360,8 @@ class Joined(Block):
 
     def _runs(self, index: np.ndarray) -> tuple[np.ndarray, list[tuple[Block, np.ndarray, np.ndarray]]]:
         """The positions in `index`, part by part; and each part with its elements and their positions."""
-        owners = self._bounds.searchsorted(index, "right") - 1
-        order, counts = grouped(owners, len(self._parts))
-        elements, edges = (index - self._bounds[owners])[order], offsets_of(counts)
-        ranges = [(part, slice(edges[part], edges[part + 1])) for part in counts.nonzero()[0].tolist()]
-        return order, [(self._parts[part], elements[span], order[span]) for part, span in ranges]
+        order, runs = by_part(self._bounds, index)
+        return order, [(self._parts[part], elements, positions) for part, elements, positions in runs]
 
 
 class Zipped(Block):
@@ -477,8 +481,17 @@ def join(blocks: Sequence[Block]) -> Block:
     return Joined(blocks, range(bounds[-1]), bounds, join_origins(blocks))
 
 
-def join_origins(blocks: Iterable[Block]) -> Origins:
-    return Origins.join([block.origins for block in blocks])
+def join_origins(blocks: Sequence[Block]) -> Origins:
+    parts, lengths = [block.origins for block in blocks], list(map(len, blocks))
+    if sum(lengths) <= HUGE_ROWS:
+        return Origins.join(parts)
+    bounds = offsets_of(lengths)
+
+    def at(index: np.ndarray) -> Origins:
+        order, runs = by_part(bounds, index)
+        return Origins.join([parts[part].take(elements) for part, elements, _ in runs]).take(inverse(order))
+
+    return IndexedOrigins(at, range(bounds[-1]))
 
 
 def join_indices(indices: Sequence[Index]) -> Index:

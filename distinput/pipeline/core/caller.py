@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain
 from time import perf_counter
@@ -15,11 +15,14 @@ from distinput.pipeline.core.hashing import scramble
 from distinput.pipeline.core.meter import Habit
 from distinput.pipeline.core.node import Context, Node
 from distinput.pipeline.core.seeds import generator_keys, runs_user_code
+from distinput.threads import lock_for
 
 # Seeding costs more than many functions do. So one that has been called this often without a draw, and
 # is quick, is seeded once a block, and each block is checked for a draw.
 _TRIAL_CALLS = 256
 _SLOW_SECONDS = 0.0002
+_TRIAL_SECONDS = 2.0  # A trial holds up reading ahead, so there it is cut short for a slow function.
+_CODE_FIELDS = "fn", "size_fn", "sequence"
 
 Made = TypeVar("Made")
 
@@ -64,15 +67,17 @@ class Caller:
     def seeding_each(self, elements: list[Any], keys: Callable[[], np.ndarray]) -> Iterator[Iterable[Any]]:
         """Gives `elements`, with the generators seeded for each as it is taken."""
         habit = self.habit
-        with generators.borrow(wait=habit.draws or habit.calls < _TRIAL_CALLS) as lent:
+        wait = habit.draws or habit.calls < _TRIAL_CALLS
+        with generators.borrow(wait, self._may_steer()) as lent, self._lock:
             seeded = _Seeded(self, elements, keys)
             yield chain.from_iterable(seeded.runs()) if lent else elements
             seeded.check()
 
     @contextmanager
-    def seeding_once(self) -> Iterator[None]:
+    def seeding_once(self, in_threads: bool = False) -> Iterator[None]:
         """For a call that makes many elements at once. Afterwards, `habit` tells whether it drew."""
-        with generators.borrow(wait=self.habit.calls < _TRIAL_CALLS) as lent:
+        must = not in_threads and self._may_steer()
+        with generators.borrow(self.habit.calls < _TRIAL_CALLS, must) as lent, self._lock:
             seeds = generators.seed_anyhow() if lent else None
             self.habit.calls += 1
             try:
@@ -91,6 +96,22 @@ class Caller:
                 return made
             habit.draws = not is_first  # A first call may only have imported or set up something that drew.
         return None
+
+    def _may_steer(self) -> bool:
+        """Whether its draws may decide where examples fall, so that a resume must repeat them."""
+        habit, meter = self.habit, self.context.meter
+        if self.context.probing or not (self.context.steering or self._node.steers):
+            return False
+        seconds = meter.seconds.get(meter.current or "", 0)
+        may = habit.draws or (habit.calls < _TRIAL_CALLS and seconds < _TRIAL_SECONDS)
+        (meter.steering.add if may else meter.steering.discard)(self._name)
+        return may
+
+    @cached_property
+    def _lock(self) -> AbstractContextManager[Any]:
+        """Keeps out another iterator, whose thread may be reading ahead even after it has been dropped."""
+        code = [getattr(self._node, name) for name in _CODE_FIELDS if hasattr(self._node, name)]
+        return lock_for(code[0]) if code and self.context.meter.locks_code else nullcontext()
 
     @cached_property
     def _name(self) -> tuple[Any, ...]:

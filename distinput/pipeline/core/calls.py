@@ -53,7 +53,7 @@ def call_each(
     if caller is None:
         results = _in_turn(fn, unpack, elements, fail, watch)
     elif threads > 1:
-        with caller.seeding_once():
+        with caller.seeding_once(in_threads=True):
             results = _in_threads(partial(call, fn) if unpack else fn, elements, fail, watch, caller, threads)
     else:
         with caller.seeding_each(elements, lambda: origins.resolved.keys) as seeded:

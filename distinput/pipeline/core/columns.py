@@ -1,6 +1,7 @@
 """Turning values into leaves and leaves into columns, and picking rows from columns."""
 
 import copy
+import dataclasses
 from collections import UserDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -61,6 +62,20 @@ def grouped(labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return narrow.argsort(kind="stable"), np.bincount(labels, minlength=count)
 
 
+def by_part(
+    bounds: np.ndarray, index: np.ndarray
+) -> tuple[np.ndarray, list[tuple[int, np.ndarray, np.ndarray]]]:
+    """Sorts rows `index` of parts that lie end to end, with these `bounds`, by their parts.
+
+    Returns the positions in `index`, part by part; and each part that has any, with its rows and theirs.
+    """
+    owners = bounds.searchsorted(index, "right") - 1
+    order, counts = grouped(owners, len(bounds) - 1)
+    rows, edges = (index - bounds[owners])[order], offsets_of(counts)
+    ranges = [(part, slice(edges[part], edges[part + 1])) for part in counts.nonzero()[0].tolist()]
+    return order, [(part, rows[span], order[span]) for part, span in ranges]
+
+
 def objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
@@ -94,11 +109,13 @@ def as_elements(values: list[Any]) -> list[Nest]:
 
 
 def copy_value(value: Nest) -> Nest:
-    """An element of the same types, whose dicts, lists, arrays and tensors are its own."""
+    """An element of the same types, whose dicts, lists, dataclasses, arrays and tensors are its own."""
     kind = type(value)
     if kind in IMMUTABLE:
         return value
-    if kind in _LEAVES:
+    if kind is Ragged or isinstance(value, np.ndarray):
+        return _with_own_cells(value.copy())
+    if kind in _LEAVES or kind is set or kind is bytearray:
         return value.copy()
     if kind is dict:
         return {key: copy_value(child) for key, child in value.items()}
@@ -115,7 +132,25 @@ def copy_value(value: Nest) -> Nest:
         return value.copy() if set(map(type, value)) <= IMMUTABLE else list(map(copy_value, value))
     if hasattr(value, "__dlpack__") and hasattr(value, "clone"):
         return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if dataclasses.is_dataclass(kind):
+        copied = copy.copy(value)
+        for field in dataclasses.fields(kind):
+            if hasattr(value, field.name):
+                object.__setattr__(copied, field.name, copy_value(getattr(value, field.name)))
+        return copied
+    return value
+
+
+def _with_own_cells(copied: Column) -> Column:
+    """A copy of an array of objects still holds the same objects, so those that can change are copied."""
+    cells = _cells_of(copied)
+    if cells.dtype.kind == "O" and not set(map(type, items := cells.ravel().tolist())) <= IMMUTABLE:
+        cells[...] = objects(list(map(copy_value, items))).reshape(cells.shape)
+    return copied
+
+
+def _cells_of(column: Column) -> np.ndarray:
+    return column.values if isinstance(column, Ragged) else column
 
 
 def as_column(value: Any) -> Column:
@@ -205,20 +240,18 @@ def borrowed(column: Column) -> Column:
 
 def gather(column: Column, index: Index, out: np.ndarray | None = None) -> Any:
     """The rows at `index`, writable and safe to change."""
-    if isinstance(index, range):
-        rows = column[as_selection(index)]
-        if out is None:
-            array = rows.values if isinstance(rows, Ragged) else rows
-            return rows if array.flags.writeable else rows.copy()
-    elif isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned:
+    is_borrowed = not _cells_of(column).flags.writeable
+    is_plain = isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned
+    rows: Any
+    if is_plain and not isinstance(index, range):
         # `take` would copy any other column whole, and under mode "raise" it would buffer `out`.
-        return column.take(index, axis=0, out=out, mode="clip")
+        rows = _cells_of(column).take(index, axis=0, out=out, mode="clip")
+    elif out is not None:
+        out[...], rows = column[as_selection(index)], out
     else:
-        rows = column[index]
-    if out is None:
-        return rows
-    out[...] = rows
-    return out
+        rows = column[as_selection(index)]
+        rows = rows if _cells_of(rows).flags.writeable else rows.copy()
+    return _with_own_cells(rows) if is_borrowed else rows
 
 
 class Gather:
@@ -289,4 +322,7 @@ def _cells(flat: np.ndarray, rows: Sequence[Any]) -> Column:
 
 def shapes_differ(shapes: Sequence[tuple[int, ...]]) -> str:
     distinct = " and ".join(map(str, list(dict.fromkeys(shapes))[:2]))
-    return f"Cannot stack shapes {distinct}. For lengths that vary, use padded_batch or ragged_batch."
+    return (
+        f"Cannot stack shapes {distinct}. For lengths that vary, use padded_batch or ragged_batch. "
+        "For values such as chat turns, use batch(n, collate_fn=...)."
+    )

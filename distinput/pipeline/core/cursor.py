@@ -8,7 +8,7 @@ from typing import Any
 from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core.blocks import Block, Concrete, advanced, join
-from distinput.pipeline.core.generators import Loan
+from distinput.pipeline.core.generators import Loan, Scope
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, State
@@ -165,7 +165,7 @@ def forced(
     pending: list[Block] = []  # what a limit left over, the next last
     position: Mark = []
     while True:
-        with Loan():
+        with Scope(), Loan():
             if not pending and not cursor.fill(1):
                 return
             threads = 1 if context.probing else node.at_once(context.meter)

@@ -6,9 +6,10 @@ import struct
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from operator import attrgetter
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,52 +18,75 @@ from distinput import threads
 _PATIENCE_SECONDS = 2.0  # A call that keeps the generators longer may never return.
 
 
-class Loan:
-    """A `with` block in which functions may `borrow` the generators. They are put back after it.
+class Scope:
+    """A `with` block. Leaving it also ends those inside it, whose own exit Ctrl-C may have cut short."""
+
+    is_locked: ClassVar[bool] = (
+        False  # The thread must not stand still in it: its consumer may want the lock.
+    )
+    saved: tuple[Any, ...] | None = None  # the state to put the generators back in
+    has_asked = False  # for `_lock`
+
+    def __enter__(self) -> Any:
+        _here.scopes.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        while self in (scopes := _here.scopes):
+            last = scopes[-1]
+            if last.saved is not None:
+                set_state(last.saved)
+            if last.has_asked:
+                with suppress(RuntimeError):  # It did not get the lock, or has released it.
+                    _lock.release()
+            scopes.pop()
+
+
+class Loan(Scope):
+    """A block in which functions may `borrow` the generators. They are put back after it.
 
     That costs more than a short block of elements, so a loan may cover several. Never yield inside one.
     """
 
-    __slots__ = ("_outer", "saved")
 
-    def __enter__(self) -> "Loan":
-        self.saved: tuple[Any, ...] | None = None
-        self._outer, _here.loan = _here.loan, self
-        return self
+class Locked(Scope):
+    """Goes around a lock that functions run under. If one `must` be seeded, a thread stands still first."""
 
-    def __exit__(self, *exception: object) -> None:
-        _here.loan = self._outer
-        if self.saved is not None:
-            try:
-                set_state(self.saved)
-            finally:
-                _lock.release()
+    is_locked = True
 
-
-class borrow:
-    """A `with` block around calls of one function. It gives whether they may seed the generators.
-
-    They may not in a thread that runs beside the user's own code, or while another thread has a loan.
-    """
-
-    __slots__ = ("_loan", "_own", "_wait")
-
-    def __init__(self, wait: bool):
-        self._wait = wait
+    def __init__(self, must: bool):
+        self._must = must
 
     def __enter__(self) -> bool:
-        self._own = _here.loan is None
-        self._loan = loan = _here.loan or Loan().__enter__()
-        _here.loan = None  # A pipeline that the function runs must put back the function's generators.
-        if loan.saved is None and not threads.is_beside_caller() and _lock.acquire(self._wait):
-            loan.saved = get_state()
-        return loan.saved is not None
+        """Gives whether the user's own code is idle."""
+        consumer, scopes = threads.consumer_here(), _here.scopes
+        is_alone = consumer is None or (
+            self._must and consumer.is_idle(wait=not any(map(attrgetter("is_locked"), scopes)))
+        )
+        scopes.append(self)
+        return is_alone
 
-    def __exit__(self, *exception: object) -> None:
-        if self._own:
-            self._loan.__exit__()
-        else:
-            _here.loan = self._loan
+
+class borrow(Locked):
+    """Goes around calls of one function, and gives whether they may seed the generators.
+
+    They may not while another thread has a loan, which `wait` waits for. A thread that runs beside the user's
+    own code may seed them only if it `must`, and then stands still until that code is waiting for it.
+    """
+
+    def __init__(self, wait: bool, must: bool = False):
+        self._wait = wait
+        self._must = must
+
+    def __enter__(self) -> bool:
+        # A pipeline that a function runs must put back the function's generators, so it has its own loan.
+        scopes = _here.scopes
+        loan = scopes[-1] if scopes and type(scopes[-1]) is Loan else self
+        if super().__enter__() and loan.saved is None:
+            is_held = any(map(attrgetter("saved"), scopes))
+            loan.has_asked = not is_held
+            if is_held or _lock.acquire(self._wait):
+                loan.saved = get_state()
+        return loan.saved is not None
 
 
 class Stream:
@@ -87,7 +111,7 @@ class Stream:
 
 class _Lock:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # It knows its owner, so no other thread can release it.
         self.active_at = 0.0  # when its holder last began an element
         self.release = self._lock.release
 
@@ -101,7 +125,8 @@ class _Lock:
 
 
 class _Here(threading.local):
-    loan: Loan | None = None
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
 
 
 _lock, _here = _Lock(), _Here()

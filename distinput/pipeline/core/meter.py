@@ -25,13 +25,15 @@ class Habit:
 class Meter:
     """Each stage's own time: a stage that calls into another is not charged for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, locks_code: bool = False) -> None:
+        self.locks_code = locks_code  # A worker has one lock for all of its user code instead.
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.skipped = 0
         self.file: str | None = None
         self.parallel_calls = 1  # the most threads of any map so far, those inside a flat_map included
         self.on_open: Callable[[str], None] | None = None
         self.habits: defaultdict[Hashable, Habit] = defaultdict(Habit)
+        self.steering: set[Hashable] = set()  # the functions whose draws may decide where examples fall
         self._pools: dict[Hashable, ThreadPoolExecutor] = {}
         self._cancelled = False
         self._stages: list[str] = []

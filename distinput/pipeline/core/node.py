@@ -70,6 +70,7 @@ class Context(NamedTuple):
     global_seed: int = 0  # see `Position.global_seed`
     earlier: Mapping[str, Any] = MappingProxyType({})  # see `Position.earlier`
     open_streams: int = 1  # how many inputs are read side by side, and so share the memory for reading
+    steering: bool = False  # The elements' values decide how many come out downstream, or in what order.
 
     def order_key(self, seed: int, reshuffle: bool) -> int:
         shard = self.shard.number + 1 if self.shard else 0
@@ -123,6 +124,11 @@ class Node(ABC):
         """Whether rows of its batches can be picked before they are computed, if its input's can."""
         return not self.eager
 
+    @property
+    def steers(self) -> bool:
+        """Whether its input's values decide which elements it makes."""
+        return self.eager
+
     @cached_property
     def spec(self) -> Nest:
         """A nest of `ArraySpec`, or `None` if there is no element to learn it from."""
@@ -146,7 +152,12 @@ class Node(ABC):
         """How many of its elements must be computed together to keep every map's threads busy."""
         return 1 if self.eager or not self.inputs else max(node.at_once(meter) for node in self.inputs)
 
+    def seek(self, count: int) -> list[Any] | None:
+        """A state, and how many elements on from it number `count` is, if arithmetic alone can tell."""
+        return None
+
     def upstream(self, context: Context) -> Context:
+        context = context._replace(steering=True) if self.steers else context
         return context if self.order_free or not context.file_order else context._replace(file_order=None)
 
     def walk(self) -> Iterator["Node"]:

@@ -5,7 +5,7 @@ import errno
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,18 +72,20 @@ class Origins:
         return Failure(stage, cause, self.resolved.places[index], int(self.resolved.positions[index]))
 
 
-class SourceOrigins(Origins):
-    """Positions in one place. A slice stays cheap even if the source has 10^12 rows."""
+class IndexedOrigins(Origins):
+    """The origins `at` some positions. Picking from them stays cheap even if there are 10^12."""
 
-    def __init__(self, place: Place, positions: Index | Callable[[], Index], depth: int = 0):
-        self._place = place
+    def __init__(
+        self, at: Callable[[np.ndarray], Origins], positions: Index | Callable[[], Index], depth: int = 0
+    ):
+        self._at = at
         self._positions = positions
         self._depth = depth
 
     def take(self, selection: Selection) -> Origins:
         if self._depth > _MAX_DEPTH:
             self._index()
-        return SourceOrigins(self._place, lambda: select(self._index(), selection), self._depth + 1)
+        return IndexedOrigins(self._at, lambda: select(self._index(), selection), self._depth + 1)
 
     def _index(self) -> Index:
         if callable(positions := self._positions):
@@ -93,8 +95,19 @@ class SourceOrigins(Origins):
 
     def _resolve(self) -> Resolved:  # type: ignore[override]
         positions = as_array(self._index())
-        keys = scramble(mix(*self._place.key_parts), positions)
-        return Resolved(np.full(len(positions), self._place), positions, keys)
+        return (self._at(positions) if len(positions) else _in_place(Place(()), positions)).resolved
+
+
+class SourceOrigins(IndexedOrigins):
+    """Positions in one place."""
+
+    def __init__(self, place: Place, positions: Index):
+        super().__init__(partial(_in_place, place), positions)
+
+
+def _in_place(place: Place, positions: np.ndarray) -> Origins:
+    keys = scramble(mix(*place.key_parts), positions)
+    return Origins(partial(Resolved, np.full(len(positions), place), positions, keys))
 
 
 def nowhere(count: int) -> Origins:

@@ -26,7 +26,9 @@ from distinput.pipeline.core.blocks import (
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
 from distinput.pipeline.core.cursor import Cursor, Mark, moved
 from distinput.pipeline.core.exchange import Exchange
+from distinput.pipeline.core.generators import Locked
 from distinput.pipeline.core.hashing import mix
+from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 from distinput.pipeline.core.origins import Origins
 from distinput.pipeline.core.tasks import deferred, spread
@@ -36,8 +38,9 @@ from distinput.ragged import offsets_of
 class Page:
     """One lazy block, and those of its elements that have been computed."""
 
-    def __init__(self, block: Block):
+    def __init__(self, block: Block, meter: Meter):
         self.origins = block.origins
+        self._meter = meter
         self._block = block
         self._failures = block.failures()  # Those found by computing must not change what `skip` keeps later.
         self._pieces: list[Concrete] = []
@@ -52,7 +55,7 @@ class Page:
         return np.flatnonzero(np.isin(as_array(index), self._failures)).tolist() if self._failures else []
 
     def read(self, index: Index, origins: Origins) -> Concrete:
-        with self._lock:
+        with Locked(self._stored < len(self) and bool(self._meter.steering)), self._lock:
             if self._stored == len(self):
                 block = self._block.take(as_selection(index)).force()
             else:
@@ -83,15 +86,21 @@ def _compact(block: Concrete) -> Concrete:
     with suppress(ValueError):
         table = block.table()
         plain = all(isinstance(c, np.ndarray) and c.dtype != object for c in nest.leaves(table.data))
-        if table is block or (plain and _all_numpy(block)):
+        if table is block or (plain and _all_numpy(block.values())):
             return Table(table.gathered(), range(len(block)), block.origins)
     return block
 
 
-def _all_numpy(block: Concrete) -> bool:
-    """Columns would turn any other object, such as a PIL image, into an array."""
-    kinds = nest.map_across(lambda leaves: set(map(type, leaves)), block.values())
-    return all(issubclass(kind, np.ndarray | np.generic) for each in nest.leaves(kinds) for kind in each)
+def _all_numpy(values: Sequence[Any]) -> bool:
+    """Columns would turn any other leaf, such as a PIL image, into an array, and any mapping into a dict."""
+    kind, *others = set(map(type, values))
+    if others:
+        return False
+    if kind is dict:
+        return all(_all_numpy([value[key] for value in values]) for key in values[0])
+    if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+        return all(map(_all_numpy, zip(*values, strict=True)))
+    return kind is np.ndarray or issubclass(kind, np.generic)
 
 
 class Cached(Block):
@@ -127,15 +136,21 @@ class Store:
         self._pages: list[Page] = []
         self._cursor: Cursor | None = None
         self._mark: Mark | None = None
+        self._meter: Meter | None = None  # of the run that began to fill it
         self._lock = threading.Lock()
 
     def page(self, number: int, context: Context) -> Block | None:
-        with self._lock:
+        meter = self._meter = self._meter or context.meter
+        may_steer = not self._pages or (number == len(self._pages) and bool(meter.steering))
+        with Locked(may_steer), self._lock:
             if number == len(self._pages):
                 # A cursor that was interrupted is not kept: it would look as if it had ended.
-                cursor, self._cursor = self._cursor or Cursor(self._node, context, self._mark), None
+                cursor, self._cursor = (
+                    self._cursor or Cursor(self._node, context._replace(meter=meter), self._mark),
+                    None,
+                )
                 if count := cursor.ready():
-                    self._pages.append(Page(cursor.take(count)))
+                    self._pages.append(Page(cursor.take(count), meter))
                 self._cursor, self._mark = cursor, cursor.mark()
             page = self._pages[number] if number < len(self._pages) else None
         return None if page is None else Cached(page, range(len(page)), page.origins)

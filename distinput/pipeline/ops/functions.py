@@ -15,7 +15,7 @@ from distinput.pipeline.core.blocks import Block, Concrete, Rows, advanced, begu
 from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.calls import call_each, call_on_batches, call_vectorized
 from distinput.pipeline.core.columns import Selection
-from distinput.pipeline.core.cursor import learn_spec
+from distinput.pipeline.core.cursor import Mark, learn_spec
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.limit import NO_LIMIT, Limit
 from distinput.pipeline.core.meter import Meter
@@ -57,6 +57,9 @@ class Map(Function):
         context.meter.parallel_calls = max(context.meter.parallel_calls, self.threads)
         caller = Caller(self, context)
         return ((start, Mapped(block, self, caller)) for start, block in self.input.run(context, state))
+
+    def seek(self, count: int) -> Mark | None:
+        return self.input.seek(count)
 
     def apply(self, block: Concrete, caller: Caller, limit: Limit) -> Concrete:
         """The results for as many of the first elements as `limit` allows."""

@@ -13,7 +13,7 @@ from distinput.pipeline.core import columns
 from distinput.pipeline.core.batches import Batched, Batcher
 from distinput.pipeline.core.blocks import NO_AXIS, Concrete, Rows, Table
 from distinput.pipeline.core.collate import Pad, Stack
-from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, Mark
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, is_endless, size_if_certain
 from distinput.pipeline.core.origins import Failure, Origins, Resolved, nowhere
@@ -68,6 +68,10 @@ class Batch(Grouping):
                 return
             phase = (phase + len(bounds) - 1) % len(cycle)
 
+    def seek(self, count: int) -> Mark | None:
+        mark = self.input.seek(count * self.sizes[0]) if len(self.sizes) == 1 else None
+        return mark and [[mark, 0], 0]
+
     def at_once(self, meter: Meter) -> int:
         return -(-self.input.at_once(meter) // max(self.sizes))
 
@@ -102,7 +106,7 @@ class Unbatch(Node):
     eager: ClassVar[bool] = True
 
     def run(self, context: Context, state: State) -> Blocks:
-        for mark, rows, _ in computed(self.input, context, state, _rows_of, _origins_of_rows):
+        for mark, rows, _ in computed(self.input, self.upstream(context), state, _rows_of, _origins_of_rows):
             yield mark, rows
 
     def identity(self) -> str:

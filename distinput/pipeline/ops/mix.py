@@ -235,7 +235,7 @@ class SampleBySize(Sample):
                 rows, sizes = measure(self.size_fn, block, stage, caller)
             return rows if rows.failures() else block, sizes
 
-        return SizedCursor(source, context, mark, work)
+        return SizedCursor(source, self.upstream(context), mark, work)
 
     def _arguments(self) -> str:
         return f"{super()._arguments()}, size={function_name(self.size_fn)}"

@@ -89,7 +89,7 @@ class FlatMap(Function):
                     yield [inner.mark, *mark], block
 
         if context.exchange.size == 1:
-            yield from blocks(forced(self.input, context, start), 0)
+            yield from blocks(forced(self.input, self.upstream(context), start), 0)
             return
         for _, part in spread(
             self.input, context, start, lambda span: _parts(blocks(_outers(span), span.number), context)
@@ -163,7 +163,7 @@ class Interleave(FlatMap):
         return self._inners(outers, cycle.first + number, beside, cycle.wants)
 
     def _alone(self, cycle: Cycle, context: Context) -> Iterator[Slot]:
-        for inner in self._opened(forced(self.input, context, cycle.mark), 0, cycle, context):
+        for inner in self._opened(forced(self.input, self.upstream(context), cycle.mark), 0, cycle, context):
             yield Slot(
                 inner.number, inner.mark, Cursor(inner.plan, inner.context, cycle.resume(inner.number))
             )

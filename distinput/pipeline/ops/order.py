@@ -11,6 +11,7 @@ import numpy as np
 from distinput.errors import ShardingError
 from distinput.pipeline.core.blocks import Block
 from distinput.pipeline.core.caller import Caller
+from distinput.pipeline.core.cursor import Mark
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, is_endless
 from distinput.pipeline.core.origins import Origins, Resolved, SourceOrigins
@@ -46,6 +47,14 @@ class Repeat(Node):
             inner = None
             if empty >= patience and (self.count is None or self.input.size == 0):
                 return
+
+    def seek(self, count: int) -> Mark | None:
+        size = self.input.size
+        if not size or size == math.inf:
+            return None
+        number, rest = divmod(count, int(size))
+        mark = self.input.seek(rest)
+        return mark and [[number, mark[0]], mark[1]]
 
     def _many_passes(self, source: Indexable, context: Context, first: int) -> Blocks:
         """A source of a few rows, many passes to a block."""
@@ -114,7 +123,8 @@ class Stride(Positional):
     call: str
 
     def run(self, context: Context, state: State) -> Blocks:
-        inner, first = state or (None, self.first)
+        start = None if context.probing else self.input.seek(self.first)  # A probe's states are its own.
+        inner, first = state or start or (None, self.first)
         for start, block in self.input.run(self.upstream(context), inner):
             if len(kept := _pick(block, first, self.step)):
                 yield [start, first], kept
@@ -161,6 +171,9 @@ class Annotation(Node):
 
     def run(self, context: Context, state: State) -> Blocks:
         return self.input.run(context, state)
+
+    def seek(self, count: int) -> Mark | None:
+        return self.input.seek(count)
 
     def identity(self) -> Any:
         return None

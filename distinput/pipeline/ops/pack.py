@@ -38,7 +38,7 @@ class Pack(Node):
     def run(self, context: Context, state: State) -> Blocks:
         # `used` tokens of the first sequence are in earlier packs; `reported` failures are out already.
         mark, used, reported = state or (None, 0, 0)
-        cursor = SizedCursor(self.input, context, mark, partial(self._measure, context.meter))
+        cursor = SizedCursor(self.input, self.upstream(context), mark, partial(self._measure, context.meter))
         wanted = 1
         while cursor.fill(wanted):
             offsets = offsets_of(cursor.sizes()) - used
@@ -127,7 +127,7 @@ class PackWhole(Pack):
             pieces = np.stack([sequences, np.zeros_like(sequences), lengths[sequences]])
             return Packed(block, pieces, bounds, self, context.meter), longest
 
-        cursor = SizedCursor(self.input, context, state, partial(self._measure, context.meter))
+        cursor = SizedCursor(self.input, self.upstream(context), state, partial(self._measure, context.meter))
         return in_windows(cursor, self.window, group)
 
     def _check_length(self, length: int) -> None:

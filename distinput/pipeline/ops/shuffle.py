@@ -8,11 +8,11 @@ import numpy as np
 
 from distinput.pipeline.core.blocks import Block, Concrete
 from distinput.pipeline.core.columns import Selection, as_array, select
-from distinput.pipeline.core.cursor import Cursor
+from distinput.pipeline.core.cursor import Cursor, Mark
 from distinput.pipeline.core.hashing import mix, permutation, permuted
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.node import Blocks, Context, FileOrder, Node, Seed, State
-from distinput.pipeline.core.origins import Origins
+from distinput.pipeline.core.origins import IndexedOrigins
 from distinput.pipeline.ops.grouping import Grouping
 from distinput.pipeline.ops.pack import Pack
 
@@ -43,6 +43,11 @@ class Shuffle(Node):
             yield before, block
             position += count
 
+    def seek(self, count: int) -> Mark | None:
+        start = count - count % self.window if self.window else 0
+        mark = self.input.seek(start)
+        return mark and [[mark, start], count - start]
+
     @cached_property
     def _keeps_neighbours(self) -> bool:
         """Whether records are put together on the way here, as the lines of a text are in a pack."""
@@ -60,7 +65,8 @@ class Permuted(Block):
         self._block = block
         self._key = key
         self._index = index
-        self.origins = Origins(lambda: Permuted._at(block, key, as_array(index)).origins.resolved)
+        origins, count = block.origins, len(block)
+        self.origins = IndexedOrigins(lambda places: origins.take(permuted(key, count, places)), index)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -69,7 +75,7 @@ class Permuted(Block):
         index = select(self._index, selection)
         if isinstance(index, range):
             return Permuted(self._block, self._key, index)
-        return self._at(self._block, self._key, index)
+        return self._at(index)
 
     def force(self) -> Concrete:
         return self._picked.force()
@@ -88,8 +94,7 @@ class Permuted(Block):
 
     @cached_property
     def _picked(self) -> Block:
-        return self._at(self._block, self._key, as_array(self._index))
+        return self._at(as_array(self._index))
 
-    @staticmethod
-    def _at(block: Block, key: int, places: np.ndarray) -> Block:
-        return block.take(permuted(key, len(block), places))
+    def _at(self, places: np.ndarray) -> Block:
+        return self._block.take(permuted(self._key, len(self._block), places))

@@ -14,6 +14,7 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns, generators
 from distinput.pipeline.core.blocks import (
+    HUGE_ROWS,
     Block,
     Concrete,
     Rows,
@@ -34,7 +35,7 @@ from distinput.pipeline.core.columns import (
     copy_value,
     select,
 )
-from distinput.pipeline.core.cursor import Pace, learn_spec
+from distinput.pipeline.core.cursor import Mark, Pace, learn_spec
 from distinput.pipeline.core.exchange import Part
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.limit import NO_LIMIT, Limit, Watch
@@ -77,6 +78,9 @@ class Indexable(Node):
         """As many of the first rows at `index` as `limit` allows."""
         return self.load(index, origins, caller.context.meter)
 
+    def seek(self, count: int) -> Mark | None:
+        return [None, count]
+
     def place(self, context: Context) -> Place:
         return place_of(context)
 
@@ -118,7 +122,7 @@ class Indexed(Block):
     @classmethod
     def merge(cls, blocks: Sequence["Indexed"]) -> Block | None:
         first = blocks[0]
-        if all(block._loads_like(first) for block in blocks):
+        if sum(map(len, blocks)) <= HUGE_ROWS and all(block._loads_like(first) for block in blocks):
             index = join_indices([block._index for block in blocks])
             return Indexed(first._source, index, join_origins(blocks), first._caller)
         if any(block._is_costly() for block in blocks):

@@ -27,6 +27,7 @@ class Window(Grouping):
 
     eager: ClassVar[bool] = True
     order_free = False
+    steers = False
     batch_axes = ()
 
     def run(self, context: Context, state: State) -> Blocks:
