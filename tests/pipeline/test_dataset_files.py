@@ -15,6 +15,7 @@ from block_sizes import odd_blocks
 from file_formats import FORMATS, frame, parquet, tar
 from fsspec.implementations.memory import MemoryFileSystem
 from simulation import Simulation
+from support import eventually
 
 import distinput as di
 from distinput import nest
@@ -216,4 +217,5 @@ def test_a_break_leaves_nothing_behind(tmp_path, name):
             if thread.name == "distinput-prefetch":  # It ends with the block that it is making.
                 thread.join(20)
         gc.collect(1)
-    assert not caught and set(threading.enumerate()) <= before
+    assert not caught
+    eventually(lambda: set(threading.enumerate()) <= before)

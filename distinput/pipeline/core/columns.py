@@ -24,6 +24,7 @@ _TEXT = frozenset({str, bytes, NoneType, np.str_, np.bytes_})
 _NUMBERS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
 IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
+_DATACLASS_LEVELS = 3  # They may refer to each other in a cycle, as the nodes of a tree do.
 
 
 class Irregular(ValueError):
@@ -108,35 +109,34 @@ def as_elements(values: list[Any]) -> list[Nest]:
     return values if kinds <= _LEAVES else [nest.map_leaves(as_leaf, value) for value in values]
 
 
-def copy_value(value: Nest) -> Nest:
+def copy_value(value: Nest, levels: int = _DATACLASS_LEVELS) -> Nest:
     """An element of the same types, whose dicts, lists, dataclasses, arrays and tensors are its own."""
     kind = type(value)
     if kind in IMMUTABLE:
         return value
+    if kind is dict:
+        return {key: copy_value(child, levels) for key, child in value.items()}
+    if kind is list and set(map(type, value)) <= IMMUTABLE:
+        return value.copy()
+    if kind is list or kind is tuple:
+        return kind([copy_value(child, levels) for child in value])
     if kind is Ragged or isinstance(value, np.ndarray):
         return _with_own_cells(value.copy())
-    if kind in _LEAVES or kind is set or kind is bytearray:
+    if kind in (set, bytearray, np.void):
         return value.copy()
-    if kind is dict:
-        return {key: copy_value(child) for key, child in value.items()}
-    if kind is tuple:
-        return tuple(map(copy_value, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map(copy_value, value))
+        return value._make([copy_value(child, levels) for child in value])
     if isinstance(value, dict | UserDict):
         copied = copy.copy(value)
         for key, child in value.items():
-            copied[key] = copy_value(child)
+            copied[key] = copy_value(child, levels)
         return copied
-    if kind is list:
-        return value.copy() if set(map(type, value)) <= IMMUTABLE else list(map(copy_value, value))
     if hasattr(value, "__dlpack__") and hasattr(value, "clone"):
         return value.clone()
-    if dataclasses.is_dataclass(kind):
+    if levels and dataclasses.is_dataclass(kind):
         copied = copy.copy(value)
-        for field in dataclasses.fields(kind):
-            if hasattr(value, field.name):
-                object.__setattr__(copied, field.name, copy_value(getattr(value, field.name)))
+        for name in [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]:
+            object.__setattr__(copied, name, copy_value(getattr(value, name), levels - 1))
         return copied
     return value
 
