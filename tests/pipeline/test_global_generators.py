@@ -226,3 +226,15 @@ def test_autotune_counts_the_cores_of_the_process_that_runs_the_map(monkeypatch)
     dataset = D.range(9).map(lambda _: barrier.wait(), di.AUTOTUNE)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 5, 9}, raising=False)
     assert sorted(dataset) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_a_function_of_batches_is_seeded_though_its_first_calls_make_no_draw():
+    def noisy(rows):
+        rows *= 2  # A call that is made again must not see this.
+        return rows + [random.random() if row > 20 else 0.0 for row in rows]
+
+    def run(seed):
+        with odd_blocks(seed):
+            return np.concatenate(list(numbers.batch(2).map(noisy, vectorized=True).with_options(seed=0)))
+
+    assert run(0).tolist() == run(1).tolist() and run(2).astype(int).tolist() == list(range(0, 2 * COUNT, 2))

@@ -52,6 +52,11 @@ class Caller:
     def habit(self) -> Habit:
         return self.context.meter.habits[self._name]
 
+    @property
+    def makes_no_draws(self) -> bool:
+        """Whether it has been through its trial without one."""
+        return not self.habit.draws and self.habit.calls >= _TRIAL_CALLS
+
     def pool(self, threads: int) -> ThreadPoolExecutor:
         return self.context.meter.pool(self._name, threads)
 
@@ -66,9 +71,7 @@ class Caller:
     @contextmanager
     def seeding_each(self, elements: list[Any], keys: Callable[[], np.ndarray]) -> Iterator[Iterable[Any]]:
         """Gives `elements`, with the generators seeded for each as it is taken."""
-        habit = self.habit
-        wait = habit.draws or habit.calls < _TRIAL_CALLS
-        with generators.borrow(wait, self._may_steer()) as lent, self._lock:
+        with generators.borrow(not self.makes_no_draws, self._may_steer()) as lent, self._lock:
             seeded = _Seeded(self, elements, keys)
             yield chain.from_iterable(seeded.runs()) if lent else elements
             seeded.check()

@@ -133,16 +133,14 @@ def call_on_batches(
     if threads > 1:
         return call_each(partial(rowwise, fn), block, stage, threads, False, caller=caller, limit=limit)
     whole = partial(call_each, partial(rowwise, fn), stage=stage, unpack=False, limit=limit)
-    if caller.habit.calls and not caller.habit.draws:
+    if caller.makes_no_draws:
         with caller.seeding_once():
             return whole(block)
-    batches = block.values()
-    if not caller.habit.draws:
-        # `fn` may change the batches, so if it draws, it is called again on copies.
-        batches = list(map(columns.copy_value, batches))
-        attempts = iter([block, Rows(batches, block.origins, bool(block.failures()), shared=True)])
-        if (made := caller.unless_it_draws(lambda: whole(next(attempts)))) is not None:
-            return made
+    batches, failed = block.values(), bool(block.failures())
+    # `fn` may change the batches, and is called again if it draws, so it gets copies.
+    if tried := caller.unless_it_draws(lambda: whole(Rows(batches, block.origins, failed, shared=True))):
+        caller.habit.calls += len(tried) - 1
+        return tried
 
     def by_rows(batch: Nest, key: np.uint64) -> Nest:
         if type(batch) is Failure or not (count := rows_in(batch)):
