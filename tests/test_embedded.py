@@ -257,3 +257,29 @@ def test_the_users_own_ray_is_used_and_left_alone(machine, driver, home):
         assert in_actor(lambda: 8) == 8
         """)
     )
+
+
+def test_a_loopback_address_may_lead_to_a_cluster_of_many_nodes(driver):
+    """KubeRay sets such an address on the head."""
+    if reason := namespaces.skip_reason():
+        pytest.skip(reason)
+    with namespaces.cluster([{}, {"far": 1}]) as (head, _):
+        head.run("ip", "route", "add", "default", "via", "192.0.2.254")  # Ray finds its address by a route.
+        head.environment["RAY_ADDRESS"] = "127.0.0.1:6379"
+        command = driver("""
+            embedded.acquire()
+            far, stored = Actor.options(resources={"far": 1}).remote(), [ray.put(bytes(1 << 20))]
+            assert ray.get(far.call.remote(lambda: len(ray.get(stored[0]))), timeout=60) == 1 << 20
+            assert not embedded.address().is_confined
+        """)
+        head.run(*command)
+
+
+def test_a_ray_without_token_authentication_is_not_started(run):
+    run("""
+        import importlib.metadata
+        importlib.metadata.version = lambda name: "2.51.1"
+        with pytest.raises(DistinputError, match="2.51.1 has no token authentication"):
+            embedded.acquire()
+        assert not descendants()
+    """)

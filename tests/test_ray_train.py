@@ -1,5 +1,6 @@
 """`get_stream` in real Ray Train runs."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -105,6 +106,20 @@ def failure_of(*arguments, **options):
         return f"{type(error).__name__}: {error}"
 
 
+def read_with_the_loader(folder):
+    """In a process group like the one that `TorchTrainer` makes, but with no store on the network."""
+    from torch import distributed
+
+    from distinput.torch import DataLoader
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank())
+    with DataLoader(range(7), 2, num_workers=1) as loader:
+        batches = [batch.tolist() for batch in loader]
+    distributed.destroy_process_group()
+    return batches
+
+
 @pytest.fixture(scope="module")
 def run(ray_session, tmp_path_factory):
     """What two ranks recorded in one run, since a run is slow to start."""
@@ -130,6 +145,9 @@ def run(ray_session, tmp_path_factory):
         }
         record(folder, "failures", failures)
         record(folder, "readers", ids_in(get_stream(dataset, readers=2)))
+
+        if importlib.util.find_spec("torch"):
+            record(folder, "loader", read_with_the_loader(folder))
 
         late = get_stream(dataset)
         if rank() == 0:
@@ -183,6 +201,11 @@ def test_readers_of_a_replica_get_the_same_rows(run):
 
 def test_a_rank_reads_on_after_rank_zero_has_returned(run):
     assert sorted(itertools.chain(*recorded(run[0], "late"))) == list(range(ROWS))
+
+
+def test_the_loader_uses_the_jobs_ray(run):
+    pytest.importorskip("torch")
+    assert recorded(run[0], "loader") == [[[0, 1], [4, 5]], [[2, 3], [6]]]
 
 
 def test_no_actor_outlives_the_run(run):

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -135,3 +136,28 @@ def test_the_slurm_file_runs_on_slurms_variables(machines, expected, tmp_path):
         *("bash", ROOT / "cluster_configs" / "slurm.sbatch", "--epochs=2"),
     )
     assert_ends_with(expected, tmp_path / "run-7.pt")
+
+
+FAILING = """
+import sys, torch.distributed as dist
+from distinput.torch import DataLoader
+
+dist.init_process_group("gloo")
+for step, batch in enumerate(DataLoader(range(100_000), 2, num_workers=1)):
+    if step == 5 and dist.get_rank() == 0:
+        sys.exit(3)
+    dist.all_reduce(batch)
+"""
+
+
+def test_a_failing_rank_does_not_wait_for_those_that_wait_for_it(machines):
+    """With no launcher to end the others. Rank 0 takes the Ray of both machines with it."""
+
+    def start(rank):
+        variables = [f"RANK={rank}", "WORLD_SIZE=2", f"MASTER_ADDR={machines[0].ip}", "MASTER_PORT=29500"]
+        return machines[rank].start("env", *variables, sys.executable, "-c", FAILING, stderr=subprocess.PIPE)
+
+    ranks = [start(0), start(1)]
+    errors = [rank.communicate(timeout=150)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [3, 1], errors
+    assert "all_reduce" in errors[1] and "Traceback" not in errors[0]
