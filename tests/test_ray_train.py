@@ -103,7 +103,8 @@ def failure_of(*arguments, **options):
     try:
         get_stream(*arguments, **options)
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        kind = di.CheckpointError if isinstance(error, di.CheckpointError) else type(error)
+        return f"{kind.__name__}: {error}"
 
 
 def read_with_the_loader(folder):

@@ -130,6 +130,11 @@ class Pinned:
             return delivery._replace(batch=pin_memory(delivery.batch)), count
 
 
+def can_pin() -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type != "mps"
+
+
 def _plain(count: Any) -> int | float:
     return int(count) if count == int(count) else count
 

@@ -23,7 +23,7 @@ from distinput.pipeline.dataset import Dataset
 from distinput.runtime.cluster.rendezvous import Ranks
 from distinput.torch import in_process, sampling
 from distinput.torch.epochs import Followers
-from distinput.torch.iterator import LoaderIterator, Pinned, Progress
+from distinput.torch.iterator import LoaderIterator, Pinned, Progress, can_pin
 from distinput.torch.plan import Epoch, Settings, Share
 from distinput.torch.ranks import ranks_of, size_of
 from distinput.torch.sampling import Order
@@ -172,10 +172,10 @@ class DataLoader(Generic[T]):
         check(terms)
         self._is_compared, self._batches = True, [each.batches for each in terms]
         deliveries, start = self._run(ranks, settings, terms)
-        if self.pin_memory and torch.accelerator.is_available():
+        if self.pin_memory and can_pin():
             deliveries = Pinned(deliveries, ahead=self.num_workers > 0)
         elif self.pin_memory:
-            warnings.warn("pin_memory=True has no effect, since there is no accelerator.", stacklevel=2)
+            warnings.warn("pin_memory=True has no effect, since no accelerator here uses it.", stacklevel=2)
         self._progress = Progress(start, self._skipped, perf_counter())
         self._next, self._skipped = start.next_epoch(), 0
         return LoaderIterator(self, deliveries, self._progress, ranks)
@@ -329,7 +329,7 @@ class DataLoader(Generic[T]):
             fingerprint(self.dataset, sampling.innermost(self._sampler)) if compares else None,
             self._seeded_next(),
             self._skipped,
-            self._own_batches(ranks),
+            None if self.presharded is False else self._own_batches(ranks),
             workers.jobs_in_use()
             if workers and workers.is_open and workers.count == self.num_workers
             else None,

@@ -378,3 +378,17 @@ def test_pin_memory_pins_every_tensor(ray_session, workers):
         assert torch.cat([batch["x"].cuda() for batch in [first, *rest]])[:, 0].tolist() == list(range(11))
         loader.load_state_dict(state)
         assert repr(list(loader)) == repr(rest)
+
+
+def test_pinning_ahead_keeps_the_order_and_the_position(scripted, monkeypatch):
+    """With a stand-in for the accelerator."""
+    monkeypatch.setattr("distinput.torch.loader.can_pin", lambda: True)
+    monkeypatch.setattr("distinput.torch.iterator.pin_memory", lambda batch: ("pinned", batch))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: None)
+    state = (loader := scripted(lambda _, key: key)).state_dict()
+    plain = [(("pinned", batch), loader.epoch) for batch in loader]
+    loader.load_state_dict(state)
+    monkeypatch.setattr(loader, "pin_memory", True)
+    first = next(iter(loader)), loader.epoch
+    loader.load_state_dict(loader.state_dict())
+    assert [first, *((batch, loader.epoch) for batch in loader)] == plain
