@@ -126,7 +126,7 @@ def connect(undo: ExitStack, gcs: str, ip: str | None, import_path: list[str], *
     `import_path` and not by upload.
     """
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, state
     from ray._private.worker import global_worker
 
     with ExitStack() as restore:
@@ -136,6 +136,9 @@ def connect(undo: ExitStack, gcs: str, ip: str | None, import_path: list[str], *
             # Workers put each entry at the front of their path in turn.
             options["job_config"] = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
             options["_node_ip_address"] = ip
+            # Ray reports an uncaught exception to its head before printing it. If that has ended with
+            # another rank, Ray would wait a minute, and then end this process with no traceback.
+            override(undo, vars(state.state), {"add_worker": lambda *_: None})
         override(restore, vars(ray._private.utils), {"set_sigterm_handler": lambda handler: None})
         override(restore, vars(ray_constants), {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True})
         override(restore, os.environ, {"PYTHONBREAKPOINT": None})
