@@ -238,3 +238,14 @@ def test_a_function_of_batches_is_seeded_though_its_first_calls_make_no_draw():
             return np.concatenate(list(numbers.batch(2).map(noisy, vectorized=True).with_options(seed=0)))
 
     assert run(0).tolist() == run(1).tolist() and run(2).astype(int).tolist() == list(range(0, 2 * COUNT, 2))
+
+
+def test_a_cache_that_is_used_twice_is_still_one_after_a_restore():
+    def build():
+        cached = numbers.shuffle().map(lambda _: random.random()).cache()
+        return D.zip(cached, cached)
+
+    next(first := iter(build()))
+    (restored := iter(build())).load_state_dict(first.state_dict())
+    rest = list(restored)
+    assert rest == list(first) and all(left == right for left, right in rest)

@@ -172,6 +172,6 @@ SKIPPED = [
 def test_skipping_by_arithmetic_skips_the_same_elements(size, steps, count):
     plan = reduce(lambda dataset, step: step(dataset), steps, D.range(size)).plan
     rest, iterator = list(D(plan))[count:], iter(D(plan).skip(count))
-    assert list(islice(iterator, 2)) == rest[:2]
+    assert [next(iterator) for _ in rest[:2]] == rest[:2]
     (restored := iter(D(plan).skip(count))).load_state_dict(iterator.state_dict())
     assert list(restored) == rest[2:]

@@ -170,8 +170,11 @@ class Node(ABC):
         return self if tuple(inputs) == self.inputs else replace(self, inputs=tuple(inputs))
 
     def rewrite(self, rule: Callable[["Node"], "Node"]) -> "Node":
-        """Apply `rule` to every node, sources first."""
-        return rule(self.with_inputs([node.rewrite(rule) for node in self.inputs]))
+        """Apply `rule` to each node of `walk`. One that is used twice, such as a cache, stays one."""
+        rewritten: dict[Node, Node] = {}
+        for node in self.walk():
+            rewritten.setdefault(node, rule(node.with_inputs([rewritten[each] for each in node.inputs])))
+        return rewritten[self]
 
 
 def drawn_seeds(plan: Node) -> list[int]:
