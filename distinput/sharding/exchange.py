@@ -12,6 +12,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from heapq import heapreplace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from distinput.sharding.board import PartId, Session, Sync, Synced
 from distinput.sharding.encoding import encode
 from distinput.sharding.exchanged import Exchanged, Run, Runs, Storage, Stored
 
-_POST_SECONDS = 0.002  # Parts that come quicker than this share a message.
+_POST_SECONDS = 0.03  # Parts that come quicker than this share a message, except at the start.
 _MOST_PARTS_AHEAD = 64
 
 
@@ -96,7 +97,7 @@ class WorkerExchange(Exchange):
         self._slowest = 0.0
         self._seconds = 0.0
         self._left: list[int] = []
-        self._owners: dict[str, int] = {}  # of each stage's last task
+        self._loads: dict[str, list[tuple[int, int, int]]] = {}  # for each stage, a heap of the workers
         self._streams: weakref.WeakValueDictionary[int, _Stream] = weakref.WeakValueDictionary()
         self._own: weakref.WeakValueDictionary[int, _Stream] = weakref.WeakValueDictionary()
         self._early: dict[int, list[tuple[int, _Fact]]] = {}  # of tasks that only others have come to
@@ -110,9 +111,15 @@ class WorkerExchange(Exchange):
     def clock(self) -> float:
         return self._seconds
 
-    def submit(self, stage: str, task: Task, owner: int | None = None, keep: bool = False) -> Iterator[Part]:
+    def submit(
+        self, stage: str, task: Task, owner: int | None = None, keep: bool = False, weight: int = 1
+    ) -> Iterator[Part]:
         if owner is None:
-            owner = self._owners[stage] = (self._owners.get(stage, len(self._owners) - 1) + 1) % self.size
+            if stage not in self._loads:  # Each stage begins with another worker, as it may have one task.
+                first = len(self._loads)
+                self._loads[stage] = [(0, turn, (first + turn) % self.size) for turn in range(self.size)]
+            load, turn, owner = self._loads[stage][0]
+            heapreplace(self._loads[stage], (load + weight, turn, owner))
         number, self._submitted = self._submitted, self._submitted + 1
         stream = self._streams[number] = _Stream(self, number, stage, owner % self.size, keep)
         if stream.owner == self.worker:
@@ -174,13 +181,15 @@ class WorkerExchange(Exchange):
     def _run(self, stream: _Stream) -> None:
         """Compute and post the next parts of a task of its own."""
         facts, began = list[_Fact](), perf_counter()
-        while stream.parts and (not facts or perf_counter() - began < _POST_SECONDS):
+        deadline, nbytes = began + min(_POST_SECONDS, 0.002 + self._seconds / 2), 0
+        while stream.parts and (not facts or (perf_counter() < deadline and nbytes * 8 < self._budget)):
             start, part = perf_counter(), next(stream.parts, None)
             fact = _Fact(stream.number, stream.made, stream.stage, perf_counter() - start, part is None)
             stream.made += 1
             if part is None:
                 stream.parts = None
             facts.append(self._store(fact, part, stream.keep) if part else fact)
+            nbytes += facts[-1].nbytes
         post = self._transport.dumps((self.worker, facts))
         for fact in facts:
             self._receive(self.worker, fact)

@@ -169,9 +169,9 @@ class Exchanged(Block):
         return Table(nest.map_leaves(JoinedGather.array, gathers), range(len(self)), self.origins)
 
     def advance(self, limit: Limit) -> tuple[Block, int]:
-        count = int(max(limit.least, min(len(self), limit.nbytes / self._runs.row_bytes)))
+        count = limit.fitting(len(self), self._runs.row_bytes)
         if self.gathers() is not None:  # Gathering is cheap, and best left until the rows' place is known.
-            return self, min(count, len(self))
+            return self, count
         if count >= len(self):
             return self.force(), len(self)
         return begun(self.take(slice(count)).force(), self.take(slice(count, None))), count

@@ -26,6 +26,8 @@ _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
 IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
 _DATACLASS_LEVELS = 3  # They may refer to each other in a cycle, as the nodes of a tree do.
 
+_CACHED_BYTES = 1 << 17  # A copy this small stays in the processor's cache.
+
 
 class Irregular(ValueError):
     """The values do not fit one column."""
@@ -286,6 +288,22 @@ class JoinedGather(Gather):
 
     def array(self, out: np.ndarray | None = None) -> np.ndarray:
         return gather(np.concatenate(self._pieces), self.index, out)
+
+
+class ScatteredGather(Gather):
+    """Long rows of several arrays. A pick is an array, some of its rows, and their places in the result."""
+
+    def __init__(self, picks: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]], index: Index):
+        super().__init__(picks[0][0], index)
+        self._picks = picks
+
+    def array(self, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        step = _CACHED_BYTES // max(1, self.column[0].nbytes) + 1
+        for column, rows, places in self._picks:
+            for start in range(0, len(rows), step):
+                out[places[start : start + step]] = gather(column, rows[start : start + step])
+        return out
 
 
 def _from_list(values: list[Any]) -> np.ndarray:

@@ -42,8 +42,10 @@ class Exchange:
         """Seconds of work, which read the same on every worker at the same point of the plan."""
         return perf_counter()
 
-    def submit(self, stage: str, task: Task, owner: int | None = None, keep: bool = False) -> Iterator[Part]:
-        """The parts of `task`. Unless it names an `owner`, workers take turns at the tasks of a stage."""
+    def submit(
+        self, stage: str, task: Task, owner: int | None = None, keep: bool = False, weight: int = 1
+    ) -> Iterator[Part]:
+        """The parts of `task`. Unless it names an `owner`, workers share a stage's tasks by `weight`."""
         return task()
 
     def gather(self, stage: str, fact: Any) -> list[Any]:

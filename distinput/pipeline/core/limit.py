@@ -18,6 +18,10 @@ class Limit(NamedTuple):
     nbytes: float = math.inf
     least: int = 1
 
+    def fitting(self, count: int, each: float) -> int:
+        """How many of `count` elements of `each` bytes it allows."""
+        return int(min(count, max(self.least, self.nbytes / max(each, 1))))
+
 
 NO_LIMIT = Limit()
 

@@ -118,7 +118,10 @@ def agreed_threads(node: Node, context: Context) -> int:
     if exchange.size == 1:
         return node.at_once(context.meter)
     if node not in exchange.memo:
-        is_threaded = any(getattr(each, "parallel_calls", 1) != 1 for each in node.walk())
+        is_threaded = any(
+            getattr(each, "parallel_calls", 1) != 1 if each.inputs else each.at_once(context.meter) > 1
+            for each in node.walk()
+        )
         exchange.memo[node] = (
             max(exchange.gather("threads", node.at_once(context.meter))) if is_threaded else 1
         )

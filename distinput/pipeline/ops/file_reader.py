@@ -21,7 +21,7 @@ from distinput.pipeline.ops.pieces import Piece, cut
 from distinput.pipeline.ops.sources import place_of
 
 _TASK_PIECES = 16
-_RANGE_BYTES = 2 << 20  # of a long file, for each task
+_RANGE_BYTES = 4 << 20  # of a long file, for each task
 _AHEAD_BYTES = 64 << 20
 _AHEAD_PIECES = 64
 
@@ -109,10 +109,12 @@ class FileReader:
             ):
                 if (group := next(groups, None)) is None:
                     break
-                pending.append(
-                    (group, _Task(context.exchange.submit(self._format.name, partial(self._begin, group))))
+                weight = sum(piece.nbytes for piece in group)
+                parts = context.exchange.submit(
+                    self._format.name, partial(self._begin, group), weight=weight + 1
                 )
-                count, nbytes = count + len(group), nbytes + sum(piece.nbytes for piece in group)
+                pending.append((group, _Task(parts)))
+                count, nbytes = count + len(group), nbytes + weight
             if not pending:
                 return
             group, task = pending.popleft()

@@ -30,7 +30,7 @@ from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
 
 _NAMED_FILES = 32  # A checkpoint lists this many files; a digest stands for all.
-_REQUESTS_AT_ONCE = 256
+_REQUESTS_AT_ONCE = 512  # several times what is in flight, since the last ones are waited for
 _BYTES_AT_ONCE = 32 << 20
 _MAPPED_ROWS = 4  # Fewer rows of one file are quicker to read than to map.
 
@@ -206,6 +206,22 @@ class Tokens(IndexedFiles):
         table = Table(windows, inverse(order), origins)
         return _with_failures(table, {int(order[at]): failure for at, failure in failures.items()})
 
+    def gathers(self, index: Index) -> Nest:
+        rows = as_array(index)
+        numbers = self._firsts.searchsorted(rows, "right") - 1
+        order, counts = columns.grouped(numbers, len(self.parts))
+        if len(used := counts.nonzero()[0].tolist()) * _MAPPED_ROWS > len(rows):
+            return None
+        picks = []
+        for number, places in zip(used, np.split(order, counts[used].cumsum()[:-1]), strict=True):
+            if not self.parts[number].file.is_local or self.parts[number].dtype != self.spec.dtype:
+                return None
+            try:
+                picks.append((self._mapped(number), rows[places] - self._firsts[number], places))
+            except OSError:  # `load` puts a failure in each row's place.
+                return None
+        return columns.ScatteredGather(picks, index)
+
     def describe(self) -> str:
         stride = "" if self.stride == self.length else f", stride={self.stride}"
         return f"{self.name}({self._names}, {self.length}{stride})"
@@ -227,9 +243,7 @@ class Tokens(IndexedFiles):
                 runs += [(part, *run) for run in _runs(gaps, start, stop)]
                 continue
             try:
-                local.check(part.file, os.stat(part.file.path))
-                mapped = self._mappings[number].get(partial(self._map, part))
-                self._copy(mapped, rows[start:stop], windows[start:stop])
+                self._copy(self._mapped(number), rows[start:stop], windows[start:stop])
             except OSError as error:
                 failures |= dict.fromkeys(range(start, stop), self._failure(part.file, error))
         ranges = [self._byte_range(part, int(rows[start]), int(rows[stop - 1])) for part, start, stop in runs]
@@ -246,6 +260,11 @@ class Tokens(IndexedFiles):
     def _byte_range(self, part: TokenFile, first: int, last: int) -> tuple[File, int, int]:
         start, stop = first * self.stride, last * self.stride + self.length
         return part.file, part.offset + start * part.dtype.itemsize, part.offset + stop * part.dtype.itemsize
+
+    def _mapped(self, number: int) -> np.ndarray:
+        part = self.parts[number]
+        local.check(part.file, os.stat(part.file.path))
+        return self._mappings[number].get(partial(self._map, part))
 
     def _map(self, part: TokenFile) -> np.ndarray:
         return self._windows(np.memmap(part.file.path, part.dtype, "r", part.offset, (part.count,)))

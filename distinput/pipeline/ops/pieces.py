@@ -44,8 +44,10 @@ def cut(format: Format, file: File, piece: Piece, piece_bytes: int, guess: bool 
         return [Piece(piece.file, max(each.start, piece.start), each.stop, each.nbytes) for each in wanted]
     if not (format.can_cut(file) and (format.aligns_exactly or (guess and format.parses))):
         return [piece]
-    starts = range(piece.start, file.size if piece.stop is None else piece.stop, piece_bytes)
-    return _Runs(piece, starts) if len(starts) > 1 else [piece]
+    length = (file.size if piece.stop is None else piece.stop) - piece.start
+    if (count := round(length / piece_bytes)) < 2:
+        return [piece]
+    return _Runs(piece, range(piece.start, piece.start + length, -(-length // count)))
 
 
 class _Runs(Sequence[Piece]):

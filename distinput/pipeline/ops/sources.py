@@ -39,6 +39,7 @@ from distinput.pipeline.core.cursor import Mark, Pace, learn_spec
 from distinput.pipeline.core.exchange import Part
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.limit import NO_LIMIT, Limit, Watch
+from distinput.pipeline.core.memory import size_of
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import (
     Blocks,
@@ -81,6 +82,10 @@ class Indexable(Node):
     def seek(self, count: int) -> Mark | None:
         return [None, count]
 
+    def gathers(self, index: Index) -> Nest:
+        """See `Block.gathers`."""
+        return None
+
     def place(self, context: Context) -> Place:
         return place_of(context)
 
@@ -107,7 +112,12 @@ class Indexed(Block):
     def force(self) -> Concrete:
         return self._source.load_first(self._index, self.origins, self._caller, NO_LIMIT)
 
+    def gathers(self) -> Nest:
+        return self._source.gathers(self._index)
+
     def advance(self, limit: Limit) -> tuple[Block, int]:
+        if (gathers := self.gathers()) is not None:  # Their rows are alike, and copied where they are to go.
+            return self, limit.fitting(len(self), size_of(gathers) / len(self))
         done = self._source.load_first(self._index, self.origins, self._caller, limit)
         block = done if len(done) == len(self) else begun(done, self.take(slice(len(done), None)))
         return block, fitting(done, limit)
