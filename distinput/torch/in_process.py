@@ -60,7 +60,9 @@ class _RankExchange(Exchange):
         self._ticks += 1
         return self._ticks
 
-    def submit(self, stage: str, task: Task, owner: int | None = None, keep: bool = False) -> Iterator[Part]:
+    def submit(
+        self, stage: str, task: Task, owner: int | None = None, keep: bool = False, weight: int = 1
+    ) -> Iterator[Part]:
         assert owner == len(self._streams), "There is one task for each rank."
         self._streams.append(stream := _Stream(owner, task() if owner == self._ranks.rank else None, deque()))
         return iter(lambda: self._next(stream), None)

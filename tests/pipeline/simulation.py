@@ -11,6 +11,7 @@ import random
 import threading
 from collections import Counter, defaultdict
 from itertools import count
+from time import thread_time
 from typing import NamedTuple
 
 import cloudpickle
@@ -138,9 +139,10 @@ class _Worker(Transport):
         return pickle.loads(self.simulation.memory[location]) if is_near else None
 
     def fetch(self, wanted):
-        memory, counts = self.simulation.memory, self.simulation.counts
+        memory, counts, start = self.simulation.memory, self.simulation.counts, thread_time()
         sent = cloudpickle.dumps([pick.to_send(pickle.loads(memory[location])) for location, pick in wanted])
         counts.update({"fetches": len({location[0] for location, _ in wanted}), "fetched bytes": len(sent)})
+        counts["transport seconds"] += thread_time() - start
         return pickle.loads(sent)
 
 
