@@ -28,6 +28,7 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
+_MAIN = ("__main__", "__mp_main__")  # The second is the main script's name in a spawned process.
 _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (
@@ -156,7 +157,7 @@ class _PlainPickler(pickle.Pickler):
 
 def _is_plain_type(kind: type) -> bool:
     is_data = issubclass(kind, _PLAIN) or dataclasses.is_dataclass(kind)
-    return is_data and kind.__module__ != "__main__" and kind is not np.memmap
+    return is_data and kind.__module__ not in _MAIN and kind is not np.memmap
 
 
 class _Digest:
@@ -184,7 +185,7 @@ def _fingerprint(value: Any) -> tuple[bytes | None, bool]:
 
 
 def _describe(name: str, module: ModuleType) -> Module:
-    if _versions.get(name, [None])[0] is not module.__spec__:
+    if name not in _versions or _versions[name][0] is not module.__spec__:
         _versions[name] = module.__spec__, secrets.token_hex(8)
     code, data, large = {}, {}, {}
     # Code that an import hook has rewritten, as pytest's does, would not run without that hook.
@@ -231,7 +232,8 @@ def _is_own(name: str, module: Any) -> bool:
     return (
         isinstance(file, str)
         and file.endswith(".py")
-        and module.__name__ == name != "__main__"
+        and module.__name__ == name
+        and name not in _MAIN
         and (not is_library(file))
     )
 
@@ -242,7 +244,7 @@ def is_library(path: str) -> bool:
 
 def _reduce_cached(function: Any) -> Any:
     """A function with an `lru_cache` pickles by name, which an actor cannot look up in the main script."""
-    is_importable = "<locals>" not in function.__qualname__ and function.__module__ != "__main__"
+    is_importable = "<locals>" not in function.__qualname__ and function.__module__ not in _MAIN
     if is_importable and function.__module__ not in cloudpickle.list_registry_pickle_by_value():
         return function.__qualname__
     return _cached, (function.__wrapped__, function.cache_parameters())
@@ -259,3 +261,6 @@ _imports = threading.local()
 _versions: dict[str, tuple[ModuleSpec | None, str]] = {}  # in the caller; a reload makes a new spec
 _imported: dict[str, str] = {}  # in an actor: the version that each module was imported as
 _wanted: dict[str, Module] = {}  # in an actor
+
+if (_main := sys.modules.get("__mp_main__")) and _main.__name__ == "__mp_main__":
+    cloudpickle.register_pickle_by_value(_main)  # An actor cannot import it either.

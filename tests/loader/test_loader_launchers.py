@@ -161,3 +161,28 @@ def test_a_failing_rank_does_not_wait_for_those_that_wait_for_it(machines):
     errors = [rank.communicate(timeout=150)[1] for rank in ranks]
     assert [rank.returncode for rank in ranks] == [3, 1], errors
     assert "all_reduce" in errors[1] and "Traceback" not in errors[0]
+
+
+SPAWNING = """
+import sys, torch
+from distinput.torch import DataLoader
+
+class Squares:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, key):
+        return key * key
+
+def main(rank):
+    loader = main.kept = DataLoader(Squares(), 5, num_workers=1)
+    print(next(iter(loader)).tolist())
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main)
+"""
+
+
+def test_a_spawned_process_sends_its_scripts_classes_and_exits(tmp_path):
+    (script := tmp_path / "spawning.py").write_text(SPAWNING)
+    assert subprocess.check_output([sys.executable, script], text=True, timeout=150) == "[0, 1, 4, 9, 16]\n"

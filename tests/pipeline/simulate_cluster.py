@@ -11,7 +11,7 @@ from simulation import Simulation
 
 import distinput as di
 
-WORKERS, ON_A_MACHINE, FILES, LINES, BATCH = 256, 8, 64, 8192, 8192
+WORKERS, ON_A_MACHINE, FILES, LINES, BATCH = 256, 8, 32, 8192, 8192
 
 
 def main(folder):
@@ -19,9 +19,8 @@ def main(folder):
         Path(folder, f"{number}.txt").write_text(f"{'x' * 99}\n" * LINES)
     lines = di.Dataset.from_text(folder)
     pipelines = {"shuffle": lines.shuffle(65_536), "filter, shuffle": lines.filter(bool).shuffle(65_536)}
-    print(
-        "| Pipeline | Board calls | Facts read | Fetches | CPU for a row of the stream |\n|---|---|---|---|---|"
-    )
+    print("| Pipeline | Board calls | Posts read | Fetches | CPU for a row of the stream |")
+    print("|---" * 5 + "|")
     for name, dataset in pipelines.items():
         simulation = Simulation(dataset.batch(BATCH), WORKERS, WORKERS, machine=ON_A_MACHINE, budget=64 << 20)
         start = process_time()

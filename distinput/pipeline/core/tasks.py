@@ -23,7 +23,7 @@ _TASK_SECONDS = 0.02
 _TASK_BYTES = 2 << 20
 _PART = Limit(0.1, 4 << 20)
 _OPEN_BYTES = 16 << 20  # for the blocks of all open streams together
-_LEAST_BYTES = 1 << 14
+_LEAST_BYTES = 1 << 12
 _FEW_WORKERS = 8  # With more, tasks grow, so that each worker has no more facts to follow.
 
 
