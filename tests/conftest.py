@@ -14,6 +14,15 @@ settings.load_profile("seeded")
 os.environ.pop("RAY_ADDRESS", None)  # Tests kill actors, so they never join somebody's cluster.
 
 _LIVE_STRATEGIES = 4
+_MOSTLY_IN_ONE_PROCESS = ("tests/pipeline/", "tests/formats/", "tests/test_image.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Groups for `--dist=loadgroup`. Tests with many actors starve each other, so they take turns."""
+    for item in items:
+        group = "local" if item.nodeid.startswith(_MOSTLY_IN_ONE_PROCESS) else "actors"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

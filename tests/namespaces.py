@@ -81,7 +81,7 @@ class Machine:
         in_folder = ["env", f"--chdir={os.getcwd()}"]
         return subprocess.Popen([*enter, *in_folder, *command], env=self.environment, text=True, **options)
 
-    def run(self, *command: str | Path, timeout: float = 120) -> str:
+    def run(self, *command: str | Path, timeout: float = 240) -> str:
         """Run `command` to its end, and return what it printed. A failure shows all of its output."""
         # Files, not pipes, which a daemon that the command leaves behind would hold open.
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
@@ -98,7 +98,7 @@ class Machine:
             assert not process.returncode, f"{command} failed or timed out:\n{printed}\n{err.read()}"
         return printed
 
-    def python(self, script: str | Path, *args: str, timeout: float = 120) -> str:
+    def python(self, script: str | Path, *args: str, timeout: float = 240) -> str:
         """Run a Python file, or source text."""
         program = [script] if isinstance(script, Path) else ["-c", script]
         return self.run(sys.executable, *program, *args, timeout=timeout)

@@ -3,6 +3,7 @@ import io
 import json
 import pickle
 import random
+import sys
 from decimal import Decimal
 from unittest import mock
 
@@ -151,6 +152,8 @@ def test_far_dates_from_spark():
     ids=["json", "pickled", "varying"],
 )
 def test_tensors_of_ray_data_keep_their_shape(tmp_path, extension, details, cells, shapes):
+    if "ray.data" in sys.modules:
+        pytest.skip("Ray Data has registered its own types with Arrow, and they read the metadata first.")
     array = pa.array(json.loads(json.dumps(cells, default=list)))
     metadata = {"ARROW:extension:name": f"ray.data.arrow_{extension}", "ARROW:extension:metadata": details}
     pq.write_table(

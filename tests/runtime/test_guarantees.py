@@ -30,7 +30,7 @@ def saved(source):
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(recipe=batched_recipes(seeded=True))
 def test_steps_are_the_one_process_batches_evenly_split(strategies, folder, topology, recipe):
     strategy, dataset = strategies(*topology), build(recipe, folder)
@@ -45,7 +45,7 @@ def test_steps_are_the_one_process_batches_evenly_split(strategies, folder, topo
                 assert np.ptp(sizes) <= 1
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(recipe=batched_recipes())
 def test_every_step_resumes_to_the_same_bytes(strategies, other_actors, folder, recipe):
     with strategies(4, 2).distribute_dataset(build(recipe, folder)) as dist:

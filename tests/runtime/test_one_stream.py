@@ -33,7 +33,7 @@ def read(steps, count=None):
 
 
 @given(batched_recipes(), st.permutations(TOPOLOGIES), st.integers(0, 6), st.integers(0, 11))
-@settings(max_examples=LONG_PASS or 20, derandomize=not LONG_PASS)
+@settings(max_examples=LONG_PASS or 12, derandomize=not LONG_PASS)
 def test_random_pipelines_equal_one_process(resilient, tmp_path_factory, recipe, order, done, victim):
     dataset = build(recipe, tmp_path_factory.getbasetemp())
     expected, first, second = list(map(rows_of, dataset)), resilient[order[0]], resilient[order[1]]

@@ -60,7 +60,7 @@ def test_a_slow_trainer_is_not_waiting_and_skips_are_counted(strategies, tmp_pat
     )
     with strategies(4, 2).distribute_dataset(dataset) as dist:
         for _ in dist:
-            time.sleep(0.3)
+            time.sleep(1)
         stats = dist.stats()
     assert stats["skipped_records"] == 4
     assert stats["summary"].startswith("The trainer is not waiting")
