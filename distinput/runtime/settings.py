@@ -1,6 +1,7 @@
 """What user code sees of its process, carried from the caller to the actors.
 
-That is the environment, the folder, the path, and the code and plain data of the user's own modules.
+That is the environment, the folder, the path, the command line, and the code and plain data of the
+user's own modules.
 Settings hold secrets, so they have no `repr`, and go into no log or checkpoint.
 """
 
@@ -43,6 +44,7 @@ class Settings:
         self._source = os.getpid(), hashlib.sha256(inherited).digest()
         self._folder = os.getcwd()
         self._path = [os.path.abspath(entry) for entry in sys.path]
+        self._argv = list(sys.argv)
         self._modules = user_modules.describe_all()
 
     @contextmanager
@@ -73,6 +75,7 @@ class Settings:
                 os.chdir(self._folder)
             own = [entry for entry in self._path if not user_modules.is_library(entry)]
             sys.path[:] = dict.fromkeys([*own, *sys.path])
+            sys.argv[:] = self._argv
             user_modules.restore_all(self._modules)
 
     @functools.cached_property

@@ -138,3 +138,11 @@ def test_inherited_variables_are_not_sent_and_reach_only_this_machine(ray_sessio
     far._source = os.getpid(), b"Another machine's process of this number has another environment."
     assert "PATH" not in far._environment and far._environment["SET_BY_THE_PROGRAM"] == "its own value"
     assert sys.platform != "linux" or near._environment["PATH"] == os.environ["PATH"]
+
+
+def test_functions_see_the_callers_command_line(strategies, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--size", "384"])
+    strategy = strategies(2, 2)
+    dataset = di.Dataset.range(4).map(lambda _: int(sys.argv[2])).batch(4)
+    with strategy.distribute_dataset(dataset) as dist:
+        assert [row for step in dist for row in strategy.gather(step)] == [384] * 4
