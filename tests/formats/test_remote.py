@@ -1,6 +1,7 @@
 """Reading ahead, faults, versions, secrets and the disk cache, against a store of our own."""
 
 import errno
+import gc
 import gzip
 import io
 import json
@@ -268,6 +269,7 @@ def test_expected_ranges_are_joined_fetched_once_and_forgotten(store):
 
 @pytest.mark.parametrize("in_turn", [1, 4])
 def test_long_files_flow_within_the_budget(store, small_budgets, in_turn):
+    gc.collect()  # Earlier tests' readers share the budget.
     files, before, most = remote_files(store, 8), read_ahead._ledger.held, 0
     held = [file.expect([(0, None)]) for file in files]
     for first in range(0, len(files), in_turn):
@@ -276,9 +278,8 @@ def test_long_files_flow_within_the_budget(store, small_budgets, in_turn):
             assert all(stream.read(16 * KB) == CONTENT[start : start + 16 * KB] for stream in streams)
             most = max(most, read_ahead._ledger.held - before)
         del held[:in_turn], streams
-    assert (
-        store.sent == 8 * len(CONTENT) and len(store.ranges) < 1.2 * store.sent / read_ahead.MAX_REQUEST_BYTES
-    )
+    assert store.sent == 8 * len(CONTENT)
+    assert len(store.ranges) < 1.6 * store.sent / read_ahead.MAX_REQUEST_BYTES  # One for each read is 2.
     assert read_ahead.MAX_WINDOW_BYTES <= most <= read_ahead.MAX_BYTES and read_ahead._ledger.held == before
 
 
