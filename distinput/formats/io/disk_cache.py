@@ -62,28 +62,29 @@ class DiskCache:
 
     def _save(self, path: Path, data: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not self._reserve(len(data) + _CHECKSUM_BYTES):
-            return
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)
-        try:
-            with open(descriptor, "wb") as stream:
-                stream.writelines([_checksum(data), data])
-            os.replace(draft, path)
-        except OSError:
-            os.unlink(draft)
-            raise
-
-    def _reserve(self, size: int) -> bool:
-        """Count a block before it is written, so that a kill can only leave the count too high."""
         with open(os.open(self.folder / "used", os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as count:
+            # The lock lasts through the write, since making room counts only what is on disk.
             fcntl.flock(count, fcntl.LOCK_EX)
-            used = int.from_bytes(count.read(8))
-            limit = (shutil.disk_usage(self.folder).free + used) // 2 if self.limit is None else self.limit
-            if size > limit:
-                return False
-            if used + size > limit:
-                used = self._evict(int(limit * _KEPT_SHARE) - size)
-            os.pwrite(count.fileno(), (used + size).to_bytes(8), 0)
+            if not self._reserve(count.fileno(), len(data) + _CHECKSUM_BYTES):
+                return
+            descriptor, draft = tempfile.mkstemp(dir=path.parent)
+            try:
+                with open(descriptor, "wb") as stream:
+                    stream.writelines([_checksum(data), data])
+                os.replace(draft, path)
+            except OSError:
+                os.unlink(draft)
+                raise
+
+    def _reserve(self, count: int, size: int) -> bool:
+        """Count a block before it is written, so that a kill can only leave the count too high."""
+        used = int.from_bytes(os.pread(count, 8, 0))
+        limit = (shutil.disk_usage(self.folder).free + used) // 2 if self.limit is None else self.limit
+        if size > limit:
+            return False
+        if used + size > limit:
+            used = self._evict(int(limit * _KEPT_SHARE) - size)
+        os.pwrite(count, (used + size).to_bytes(8), 0)
         return True
 
     def _evict(self, target: int) -> int:
