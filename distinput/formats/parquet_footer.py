@@ -1,6 +1,8 @@
 """Parquet footers: reading them, and keeping the latest ones parsed."""
 
+import base64
 import mmap
+import re
 import threading
 import zlib
 from collections import OrderedDict
@@ -13,12 +15,15 @@ import pyarrow.parquet as pq
 from distinput.formats.base import BadRecord, Misread
 from distinput.formats.io.files import File
 from distinput.formats.kinds import PARQUET, naming_other_kinds
+from distinput.formats.parquet_schema import RAY_PREFIX
 
 MAX_FOOTER_BYTES = 256 << 20
 CACHE_BYTES = 32 << 20  # as stored; a parsed footer is a few times larger
 _TAIL_BYTES = 16 << 10  # holds most footers, which then take one request
 _PAGE_BUFFER_BYTES = 64 << 10  # for each column; a larger page is read straight from the file
 _END_BYTES = 8  # the footer's length, and the format's mark
+# The key, then the header and length of its value in Thrift's compact encoding, and the value in base64.
+_ARROW_SCHEMA = re.compile(rb"(\x0cARROW:schema\x18[\x80-\xff]*[\x00-\x7f])([A-Za-z0-9+/]+=*)")
 
 
 class FooterKey(NamedTuple):
@@ -99,6 +104,7 @@ def column_chunks(file: File, footer: Footer, leaves: list[int]) -> dict[int, li
 def _parse(key: FooterKey, data: bytes) -> Footer:
     """Apart from reading, so that a failed read is never taken for a damaged file."""
     try:
+        data = _ARROW_SCHEMA.sub(_with_ray_types_renamed, data)
         reader = open_reader(pa.BufferReader(data))
         metadata, schema = reader.metadata, reader.schema_arrow
         schema.names  # noqa: B018 (a damaged name fails to decode)
@@ -113,6 +119,15 @@ def _parse(key: FooterKey, data: bytes) -> Footer:
     if any(group.num_columns != metadata.num_columns for group in groups):
         raise BadRecord(0, "The Parquet footer is damaged: its column counts disagree.")
     return Footer(key, data, metadata, schema, groups)
+
+
+def _with_ray_types_renamed(match: re.Match[bytes]) -> bytes:
+    """Once Ray Data is imported, Arrow hands it these types, and it refuses or unpickles their old metadata.
+
+    Arrow has no option against that. The new names are as long as the old, so no offset moves.
+    """
+    renamed = base64.b64decode(match[2]).replace(b"ray.data.arrow_", RAY_PREFIX.encode())
+    return match[1] + base64.b64encode(renamed)
 
 
 class _Cache:

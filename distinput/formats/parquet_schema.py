@@ -9,21 +9,22 @@ from pyarrow import types
 
 from distinput.formats.arrow import ITEMS, is_list, parts, shaped, spellings, stored_type
 
-_RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
-_RAY_SHAPED = "ray.data.arrow_variable_shaped_tensor"
+RAY_PREFIX = "ray-data.arrow_"  # of the names of Ray Data's types, as `read_footer` respells them
+_RAY_TENSORS = (f"{RAY_PREFIX}tensor", f"{RAY_PREFIX}tensor_v2")
+_RAY_SHAPED = f"{RAY_PREFIX}variable_shaped_tensor"
 
 
 def column_type(field: pa.Field) -> pa.DataType:
-    """Like `stored_type`, with the tensors that Ray Data writes, whether or not it has been imported."""
+    """Like `stored_type`, with the tensors that Ray Data writes."""
     kind, metadata = stored_type(field.type), field.metadata or {}
-    if isinstance(field.type, pa.ExtensionType):
-        extension, details = field.type.extension_name, field.type.__arrow_ext_serialize__()
-    else:
-        extension = metadata.get(b"ARROW:extension:name", b"").decode()
-        details = metadata.get(b"ARROW:extension:metadata", b"")
+    extension = metadata.get(b"ARROW:extension:name", b"").decode()
     if extension in _RAY_TENSORS and is_list(kind):
-        return pa.fixed_shape_tensor(kind.value_type, _shape(details))
-    return shaped(kind) if extension == _RAY_SHAPED else kind
+        return pa.fixed_shape_tensor(kind.value_type, _shape(metadata.get(b"ARROW:extension:metadata", b"")))
+    if extension == _RAY_SHAPED:
+        return shaped(kind)
+    if types.is_struct(field.type):
+        return pa.struct([(inner.name, column_type(inner)) for inner in field.type])
+    return kind
 
 
 def _shape(details: bytes) -> list[int]:

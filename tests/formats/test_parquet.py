@@ -137,6 +137,17 @@ def test_far_dates_from_spark():
     assert values_in(ParquetFormat(), content) == [{"x": datetime.datetime(9999, 12, 31)}]
 
 
+class RefusedType(pa.ExtensionType):
+    """Like the types that importing Ray Data registers, when they meet pickled metadata."""
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage, details):
+        raise ValueError("The metadata reached the registered type.")
+
+
 @pytest.mark.parametrize(
     ("extension", "details", "cells", "shapes"),
     [
@@ -151,15 +162,21 @@ def test_far_dates_from_spark():
     ],
     ids=["json", "pickled", "varying"],
 )
-def test_tensors_of_ray_data_keep_their_shape(tmp_path, extension, details, cells, shapes):
-    if "ray.data" in sys.modules:
-        pytest.skip("Ray Data has registered its own types with Arrow, and they read the metadata first.")
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_tensors_of_ray_data_keep_their_shape(
+    tmp_path, request, is_imported, extension, details, cells, shapes
+):
     array = pa.array(json.loads(json.dumps(cells, default=list)))
     metadata = {"ARROW:extension:name": f"ray.data.arrow_{extension}", "ARROW:extension:metadata": details}
-    pq.write_table(
-        pa.table([array], pa.schema([pa.field("x", array.type, metadata=metadata)])), tmp_path / "data"
-    )
-    assert [np.shape(row["x"]) for row in values(ParquetFormat(), tmp_path)] == shapes
+    field = pa.field("x", array.type, metadata=metadata)
+    nested = pa.StructArray.from_arrays([array], fields=[field])
+    pq.write_table(pa.table([array, nested], pa.schema([field, ("in", nested.type)])), tmp_path / "data")
+    if is_imported and "ray.data" not in sys.modules:  # which takes seconds to import
+        name = metadata["ARROW:extension:name"]
+        pa.register_extension_type(RefusedType(array.type, name))
+        request.addfinalizer(lambda: pa.unregister_extension_type(name))
+    assert [np.shape(row["x"]) for row in values(ParquetFormat(["x"]), tmp_path)] == shapes
+    assert [np.shape(row["in"]["x"]) for row in values(ParquetFormat(["in"]), tmp_path)] == shapes
 
 
 def test_columns_come_in_the_order_asked_for():
