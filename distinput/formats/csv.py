@@ -250,7 +250,11 @@ class CsvFormat(TableFormat, LineFormat):
     def _check_columns(self, found: Sequence[str], expected: Sequence[str], position: int = 0) -> None:
         """A file must have each expected column once and, unless `columns` chose among them, no other."""
         if missing := [name for name in expected if name not in found]:
-            raise BadRecord(position, f"The columns {missing} are missing. The file has {list(found)}.")
+            cause = f"The columns {missing} are missing. The file has {list(found)}."
+            # Then the first file may have no header either, and skipping this one would not mend that.
+            if self._doubts_header and len(found) == len(expected) <= 2 * len(missing):
+                raise Misread(position, f"{cause} {_HEADER_HINT}")
+            raise BadRecord(position, cause)
         if repeated := [name for name in dict.fromkeys(expected) if found.count(name) > 1]:
             raise BadRecord(
                 position,

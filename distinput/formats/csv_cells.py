@@ -15,6 +15,7 @@ _NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN"
 _NUMERIC_SHARE = 0.95
 _STRAY_SHARE = 0.8  # of numbers, in a short column with one word
 _LIKE_SHARE = 0.01  # of cells that must be like a column's name, for that to pass for a cell
+_FEW_CELLS = 20
 _MAX_MARKS = 3
 _MARK = r"[?.*_\-\x{2013}\x{2014}]+"
 _SHEET_ERROR = "#[A-Z/0]+[!?]"
@@ -25,6 +26,14 @@ _INTEGER = rf"-?{_WHOLE}"
 _FLOAT = rf"[+-]?(({_WHOLE}(\.\d*)?|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
 _COMMA_NUMBER = r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?|-?\d{1,3}(,\d{3})+(\.\d+)?"
 _NUMBER = rf"[+-]?\d+|{_FLOAT}|{_COMMA_NUMBER}"
+# What cells often are, and the names of columns seldom: sentences and phrases, and what a program makes.
+_PROSE_FORMS = r"(?s:.*)[.!?\x{3002}\x{ff01}\x{ff1f}]", r"(\S+\s+){3}(?s:.+)"
+_MADE_FORMS = (
+    r"\w+://\S+",  # a URL
+    r"\S+@\S+\.\w+",  # a mail address
+    r"\d+[-/.]\d+[-/.]\d+\b.*|\d+-\d+-\d+T.*",  # a date
+    r"[[:xdigit:]-]{16,}",  # a hash or a UUID
+)
 
 
 class Sample:
@@ -50,14 +59,31 @@ class Sample:
             return None
         if self.kind != pa.string():
             return bool(re.fullmatch(_BOOLEAN if self.kind == pa.bool_() else _NUMBER, cell))
-        if cell.endswith((".", "!", "?")):  # a sentence among sentences
-            return bool(pc.ends_with(self._values, cell[-1]).true_count > len(self._values) / 2) or None
-        # The same label again, or the same pattern with other digits, as dates and file names have.
-        values, pattern = self._values, re.sub("[0-9]+", "0", cell)
-        if "0" in pattern:
-            values = pc.replace_substring_regex(values, "[0-9]+", "0")
-        is_like = pc.equal(values, pattern).to_numpy(zero_copy_only=False)
-        return True if self._counts[is_like].sum() > _LIKE_SHARE * self._counts.sum() else None
+        if self._has_label(cell) or self._has_form_of(cell):
+            return True
+        if any(_all_match(self._values, form) for form in _MADE_FORMS) and len(self._values):
+            return False
+        # Where every label recurs, so would that of a first row.
+        return False if self._counts.sum() >= _FEW_CELLS and self._counts.min() > 1 else None
+
+    def _has_label(self, cell: str) -> bool:
+        """A list of words may well have the word that heads it, so a rare one counts only among labels."""
+        count, total = self._counts[_mask(pc.equal(self._values, cell))].sum(), self._counts.sum()
+        are_labels = (self._counts == 1).sum() < _LIKE_SHARE * total
+        return bool(count > (0 if are_labels else _LIKE_SHARE * total))
+
+    def _has_form_of(self, cell: str) -> bool:
+        forms = [form for form in (*_PROSE_FORMS, *_MADE_FORMS) if _all_match(pa.array([cell]), form)]
+        forms += [rf".*\{suffix}" for suffix in re.findall(r"\.[a-zA-Z0-9]{2,4}$", cell)]  # a file name
+        forms += [f"{folder}.*" for folder in re.findall(r"^[a-zA-Z0-9_]*/", cell)]  # a path
+        if any(_matches(self._values, form).sum() > len(self._values) / 2 for form in forms):
+            return True
+        # The same text with other digits, as numbered things have.
+        pattern = re.sub("[0-9]+", "0", cell)
+        if "0" not in pattern:
+            return False
+        is_like = _mask(pc.equal(pc.replace_substring_regex(self._values, "[0-9]+", "0"), pattern))
+        return bool(self._counts[is_like].sum() > _LIKE_SHARE * self._counts.sum())
 
     def has_years(self) -> bool:
         return len(self._values) > 0 and _matches(self._values, _YEAR).mean() > 0.5
@@ -187,7 +213,11 @@ def _has_leading_zero(cells: pa.Array) -> bool:
 
 
 def _matches(values: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(values, f"^({pattern})$").to_numpy(zero_copy_only=False)
+    return _mask(pc.match_substring_regex(values, f"^({pattern})$"))
+
+
+def _mask(flags: pa.Array) -> np.ndarray:
+    return flags.to_numpy(zero_copy_only=False)
 
 
 def _all_match(values: pa.Array, pattern: str) -> bool:

@@ -1,5 +1,7 @@
 import csv
+import hashlib
 import io
+import itertools
 import random
 
 import numpy as np
@@ -147,6 +149,52 @@ def test_stated_types_and_fill():
 def test_headers_that_are_no_rows(content):
     (row,) = values_in(CsvFormat(), content)
     assert list(row) == content.split("\n")[0].split(",")
+
+
+WORDS = ["".join(letters) for letters in itertools.product("bcdfg", "aeiou", "klmnp", "aeiou")]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("question,answer", "how far is the {0},not far from {1}"),
+        ("english,french", "{0}!,{1}."),
+        ("zh,en", "{0}\u3002,{1}"),
+        ("image.path,caption", "{0}.jpg,{1}"),
+        ("path,speaker", "clips/{0},{1}"),
+        ("path,speaker", "/{1}/{0},{1}"),
+        ("url,title", "https://{0}.example/{1},{1}"),
+        ("mail,name", "{0}@{1}.example,{1}"),
+        ("sha,name", "{3},{1}"),
+        ("word,class", "{0},{2}"),
+    ],
+)
+def test_a_file_of_words_is_read_with_a_header_and_refused_without(header, row):
+    pairs = enumerate(itertools.pairwise(WORDS))
+    rows = [row.format(*pair, WORDS[-1 - n // 3], hashlib.sha1(b"%d" % n).hexdigest()) for n, pair in pairs]
+    assert len(values_in(CsvFormat(), "\n".join([header, *rows]))) == len(rows)
+    with pytest.raises(DataError, match=r"looks like a row.*header=False"):
+        values_in(CsvFormat(), "\n".join(rows))
+    assert len(values_in(CsvFormat(header=False), "\n".join(rows))) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Timestamp,What did you like most?", "1/2/2024 9:00,I liked the {0} most."),
+        ("Would you come again?,What did you like most?", "yes,I liked the {0} most."),
+        ("baka,meaning", "{0},{0}"),
+    ],
+)
+def test_a_header_may_be_like_some_of_its_cells(header, row):
+    assert len(values_in(CsvFormat(), "\n".join([header, *map(row.format, WORDS)]))) == len(WORDS)
+
+
+def test_shards_without_a_header_are_told_by_their_first_rows(tmp_path):
+    (tmp_path / "0.csv").write_text("cat,chat\ndog,chien\n")
+    (tmp_path / "1.csv").write_text("cow,vache\n")
+    with pytest.raises(DataError, match=r"1\.csv.*header=False"):
+        values(CsvFormat(), tmp_path)
 
 
 def test_the_advice_for_ambiguous_files_works():
