@@ -1,9 +1,7 @@
 """The supply of a worker actor, which makes that process look like one of torch's workers."""
 
-import ctypes
 import gc
 import os
-import platform
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -16,9 +14,6 @@ from distinput.torch import stacking
 from distinput.torch.parcel import Parcel
 from distinput.torch.sampling import Order
 from distinput.torch.supply import Cargo, Copy, Supply, set_worker_info
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 64 << 20  # as much as glibc comes to keep by itself, once it has freed a large block
 
 # The copies that outlast an epoch under `persistent_workers`, by their parcel. A worker serves one loader.
 _kept: dict[str, dict[tuple[int, int], Copy]] = {}
@@ -76,16 +71,7 @@ class Shipped(Supply):
 def _prepare_process() -> None:
     torch.set_num_threads(1)
     stacking.stack_privately()
-    _keep_freed_memory()
     gc.freeze()  # The end of each epoch's job sets off a collection, which would go through all of torch.
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand a batch's samples back to the kernel, and fault each page in again for the next."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _report_rank(variables: dict[str, str]) -> None:

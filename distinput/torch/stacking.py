@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from distinput.pipeline.core.columns import Gather
-
-_LARGE_BYTES = 1 << 14  # A smaller sample is quicker to copy twice than to look at.
+from distinput.pipeline.core.columns import LARGE_ROW_BYTES, StackedGather
 
 
 def stack_privately() -> None:
@@ -34,7 +32,7 @@ def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torc
 
 def _stack_later(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
     try:
-        if batch[0].nbytes >= _LARGE_BYTES and set(map(type, batch)) == {torch.Tensor}:
+        if batch[0].nbytes >= LARGE_ROW_BYTES and set(map(type, batch)) == {torch.Tensor}:
             arrays = [tensor.numpy() for tensor in batch]
             if len({(array.shape, array.dtype) for array in arrays}) == 1:
                 return _Unstacked(arrays)
@@ -51,13 +49,4 @@ class _Unstacked:
         self.nbytes = arrays[0].nbytes * len(arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (_Stack(self._arrays),)
-
-
-class _Stack(Gather):
-    def __init__(self, arrays: list[np.ndarray]):
-        super().__init__(arrays[0][None], range(len(arrays)))
-        self._arrays = arrays
-
-    def array(self, out: np.ndarray | None = None) -> np.ndarray:
-        return np.stack(self._arrays, out=out)
+        return torch.from_numpy, (StackedGather(self._arrays),)

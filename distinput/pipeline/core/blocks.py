@@ -181,6 +181,14 @@ class Rows(Concrete):
     def rows(self) -> "Rows":
         return self
 
+    def gathers(self) -> Nest:
+        if self.shared or self.failures() or self.nbytes() <= columns.LARGE_ROW_BYTES * len(self):
+            return None
+        try:
+            return nest.map_across(columns.to_gather, self.items)
+        except (ValueError, TypeError):  # Stacking them says what is wrong.
+            return None
+
     def table(self, promote: bool = False) -> "Table":
         if self.failures():
             raise columns.Irregular("An element has failed.")

@@ -26,6 +26,7 @@ _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
 IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
 _DATACLASS_LEVELS = 3  # They may refer to each other in a cycle, as the nodes of a tree do.
 
+LARGE_ROW_BYTES = 1 << 14  # A smaller row is quicker to copy twice than to look at.
 _CACHED_BYTES = 1 << 17  # A copy this small stays in the processor's cache.
 
 
@@ -304,6 +305,29 @@ class ScatteredGather(Gather):
             for start in range(0, len(rows), step):
                 out[places[start : start + step]] = gather(column, rows[start : start + step])
         return out
+
+
+class StackedGather(Gather):
+    """Large arrays of one shape and dtype, a row each."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]):
+        super().__init__(arrays[0][None], range(len(arrays)))
+        self._arrays = arrays
+
+    def array(self, out: np.ndarray | None = None) -> np.ndarray:
+        return np.stack(self._arrays, out=np.empty(self.shape, self.dtype) if out is None else out)
+
+
+def to_gather(values: Sequence[Any]) -> Gather:
+    """One leaf of many rows that stack. Large arrays are left to be copied once, to where they go."""
+    first = values[0]
+    if set(map(type, values)) == {np.ndarray} and is_numeric(first) and first.nbytes >= LARGE_ROW_BYTES:
+        if len({(each.shape, each.dtype) for each in values}) > 1:
+            raise Irregular("The arrays differ.")
+        return StackedGather(values)
+    if isinstance(column := to_column(values), Ragged):
+        raise Irregular("The lengths differ.")
+    return Gather(column, range(len(values)))
 
 
 def _from_list(values: list[Any]) -> np.ndarray:

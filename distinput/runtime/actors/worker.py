@@ -26,6 +26,7 @@ from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Node, with_seeds, with_seeds_from
 from distinput.runtime.actors.actor import Restartable, returns_errors
 from distinput.runtime.actors.building import Builder, Built
+from distinput.runtime.actors.heap import keep_freed_memory
 from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.shard import Shard
 from distinput.runtime.actors.user_code import UserCodeLock
@@ -81,6 +82,7 @@ class InputWorker(Restartable[Installed]):
         self._collector: asyncio.Task[None] | None = None
         # A shard that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
+        keep_freed_memory()
 
     async def _restore(self, jobs: list[tuple[Job, list[Any], Built | None]], last_life: bool) -> None:
         """Plans are built when they are first needed, where a failure has a reader to go to."""
