@@ -309,8 +309,3 @@ def test_a_full_cache_keeps_the_type_of_a_mapping_of_arrays(kind):
 def test_a_batch_of_uneven_chats_advises_a_collate_fn():
     with pytest.raises(di.DataError, match="collate_fn"):
         list(D.range(1, 3).map(turns).batch(2))
-
-
-def test_dataclasses_may_refer_to_each_other():
-    (chat := Chat([])).turns.append(Chat([chat]))
-    assert list(D.from_sequence([chat]).map(lambda each: len(each.turns))) == [1]

@@ -26,15 +26,8 @@ from distinput.pipeline.core.blocks import (
 )
 from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.calls import call_each
-from distinput.pipeline.core.columns import (
-    IMMUTABLE,
-    Index,
-    Selection,
-    as_array,
-    as_selection,
-    copy_value,
-    select,
-)
+from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
+from distinput.pipeline.core.copies import IMMUTABLE, copy_value, is_unread_image
 from distinput.pipeline.core.cursor import Mark, Pace, learn_spec
 from distinput.pipeline.core.exchange import Part
 from distinput.pipeline.core.hashing import mix
@@ -203,9 +196,9 @@ class FromSequence(Indexable):
     exact = False
 
     def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
-        numbers = Rows(as_array(index).tolist(), origins)
+        numbers, is_listed = Rows(as_array(index).tolist(), origins), type(self.sequence) in (list, tuple)
         with caller.context.meter.stage(self.stage):
-            if type(self.sequence) in (list, tuple):  # Indexing these runs no code of the user's.
+            if is_listed:  # Indexing these runs no code of the user's.
                 loaded = call_each(self.sequence.__getitem__, numbers, self.stage)
             elif not hasattr(self.sequence, "__getitems__"):
                 loaded = call_each(self.sequence.__getitem__, numbers, self.stage, caller=caller, limit=limit)
@@ -213,6 +206,10 @@ class FromSequence(Indexable):
                 loaded = together
             else:
                 loaded = call_each(self._alone, numbers, self.stage, caller=caller, limit=limit)
+        if not is_listed and any(map(is_unread_image, nest.leaves(tuple(loaded.items[:1])))):
+            # It opens images for a later function to decode, perhaps in threads or at a smaller size.
+            items = [copy_value(item, reads=False) for item in loaded.items]
+            return Rows(items, loaded.origins, loaded.failed, raw=True)
         return Rows(loaded.items, loaded.origins, loaded.failed, raw=True, shared=True)
 
     def _together(self, numbers: Rows, caller: Caller, limit: Limit) -> Rows | None:
@@ -307,7 +304,7 @@ class FromGenerator(Node):
 def _draw(values: Iterator[Any], count: int, watch: Watch, items: list[Any]) -> bool:
     """Add up to `count` values to `items`, and return whether they have ended."""
     for value in islice(values, count):  # Copies, since a generator may refill the same buffer.
-        items.append(value if type(value) in IMMUTABLE else copy_value(value))
+        items.append(value if type(value) in IMMUTABLE else copy_value(value, reads=False))
         if perf_counter() > watch.due and watch.spent(items):
             return False
     return len(items) < count
