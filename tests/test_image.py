@@ -1,6 +1,7 @@
 """`distinput.image` gives what Pillow and torchvision's geometry give, and refuses what is damaged."""
 
 import io
+import runpy
 import struct
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import distinput as di
-from distinput.image import MAX_PIXELS, center_crop, crops, decode, random_resized_crop
+from distinput.image import MAX_PIXELS, center_crop, crops, decode, random_resized_crop, resizing
 
 pytestmark = pytest.mark.filterwarnings("error")
 KINDS = {
@@ -62,6 +63,14 @@ def assert_close(got, want, levels=3):
     assert np.abs(got - want).mean() <= levels
 
 
+def assert_random_crop_is_pillows(data, size, seed, scale=(0.08, 1)):
+    image, rng = by_pillow(data), np.random.default_rng(seed)
+    top, left, rows, columns = crops._random_box(image.height, image.width, rng, scale, (3 / 4, 4 / 3))
+    assert 0 <= top < top + rows <= image.height and 0 <= left < left + columns <= image.width
+    want = image.crop((left, top, left + columns, top + rows)).resize(size[::-1], Image.BILINEAR)
+    assert_close(random_resized_crop(data, size, rng=np.random.default_rng(seed), scale=scale), want)
+
+
 def middle(image, height, width):
     """Pillow fills what is outside the image with black."""
     left, top = (
@@ -95,11 +104,7 @@ def test_a_centre_crop_is_pillows(height, width, kind, size, resize):
 @quickly
 @given(sides, sides, st.sampled_from([*KINDS]), sizes, st.integers(0, 1000))
 def test_a_random_crop_is_pillows(height, width, kind, size, seed):
-    data, rng = noise(height, width, kind), np.random.default_rng(seed)
-    top, left, rows, columns = crops._random_box(height, width, rng, (0.08, 1), (3 / 4, 4 / 3))
-    assert 0 <= top < top + rows <= height and 0 <= left < left + columns <= width
-    want = by_pillow(data).crop((left, top, left + columns, top + rows)).resize(size[::-1], Image.BILINEAR)
-    assert_close(random_resized_crop(data, size, rng=np.random.default_rng(seed)), want)
+    assert_random_crop_is_pillows(noise(height, width, kind), size, seed)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
@@ -110,6 +115,26 @@ def test_large_reductions_do_not_alias(mode, period):
     for side in 200, 100, 49, 24:
         want = by_pillow(data).resize((side * 1001 // 801, side), Image.BILINEAR)
         assert_close(center_crop(data, side - 2, resize=side), middle(want, side - 2, side - 2))
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "jpeg, progressive", "jpeg, grey", "jpeg, cmyk", "bmp"])
+@pytest.mark.parametrize("side", [30, 15, 8])
+def test_large_reductions_keep_their_place(kind, side):
+    mode, format, options = KINDS[kind]
+    data = encode(by_pillow(noise(19, 23)).resize((323, 261)).convert(mode), format, **options)
+    for seed in range(3):
+        assert_random_crop_is_pillows(data, (side, side), seed, scale=(0.8, 1))
+    want = by_pillow(data).resize((side, side), Image.BILINEAR)
+    assert_close(center_crop(data, side, resize=(side, side)), want)
+
+
+def test_pillow_resizes_where_cykooz_is_not_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
+    monkeypatch.setattr(resizing, "resize", runpy.run_path(resizing.__file__)["resize"])
+    for seed, size in enumerate([(1, 1), (9, 31), (120, 80)]):
+        assert_random_crop_is_pillows(noise(), size, seed)
+        want = middle(by_pillow(noise()).resize((53, 40), Image.BILINEAR), *size)
+        assert_close(center_crop(noise(), size, resize=40), want, 0.1)
 
 
 def test_random_boxes_cover_their_ranges_evenly():
@@ -173,6 +198,18 @@ def test_a_file_cut_short_is_refused_even_if_the_crop_is_whole(kind):
     for length in 0, 3, 30, len(data) // 2, len(data) * 9 // 10:
         with pytest.raises(ValueError, match="damaged"):
             center_crop(data[:length], 2)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "jpeg, progressive", "jpeg, restarts"])
+def test_a_jpeg_cut_at_any_byte_is_refused_or_whole(kind):
+    data = noise(24, 16, kind)
+    for length in range(len(data)):
+        try:
+            crop = center_crop(data[:length], 2)
+        except ValueError:
+            continue
+        assert length >= len(data) - 2  # Only the end marker may be missing.
+        assert_close(crop, center_crop(data, 2), 0)
 
 
 @quickly

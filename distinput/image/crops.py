@@ -1,23 +1,20 @@
 """Which part of an image is kept, as torchvision chooses it, and the resampling of that part."""
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
 from distinput.errors import check_int
-from distinput.image.decoding import AnyImage, Encoded, PlainJpeg, open_image
+from distinput.image import resizing
+from distinput.image.decoding import AnyImage, Encoded, Jpeg, open_image
 
 Size = int | tuple[int, int]
 
 _ATTEMPTS = 10
-_BILINEAR = ResizeAlg.convolution(FilterType.bilinear)  # Pillow's filter, which widens with the reduction
 # A JPEG is decoded at a reduced scale only if the filter still has this much reducing to do, as the
 # decoder's own reduction aliases.
 _FILTER_REDUCTION = 4
-_DECODER_REDUCTIONS = (4, 2)  # At 8 it only averages blocks, which aliases more.
 _BLOCK = 8  # The decoder's scale is asked for by a size, which is ambiguous below a block.
 
 
@@ -29,10 +26,10 @@ class _Span(NamedTuple):
     size: int
     margin: float = 0
 
-    def seen(self, factor: int, limit: int) -> slice:
-        """The pixels that the filter sees, in an image of `limit` pixels after a reduction by `factor`."""
+    def seen(self, factor: int, length: int) -> slice:
+        """The pixels that the filter sees, once an image of `length` is reduced by `factor`."""
         first = max(math.floor((self.start - self.margin) / factor), 0)
-        return slice(first, min(math.ceil((self.stop + self.margin) / factor), limit))
+        return slice(first, math.ceil(min(self.stop + self.margin, length) / factor))
 
     def within(self, seen: slice, factor: int) -> tuple[float, float]:
         """The start and the length, in the pixels that are `seen`."""
@@ -43,7 +40,7 @@ class _Span(NamedTuple):
 def decode(data: Encoded) -> np.ndarray:
     """The whole image."""
     image = open_image(data)
-    return image.pixels(image.height, 1)[0]
+    return np.require(image.pixels(slice(0, image.height), slice(0, image.width), 1), requirements="W")
 
 
 def center_crop(data: Encoded, size: Size, *, resize: Size | None = None) -> np.ndarray:
@@ -89,9 +86,7 @@ def random_resized_crop(
     image = open_image(data)
     top, left, rows, columns = _random_box(image.height, image.width, rng, scale, ratio)
     crop = _resample(image, _Span(top, top + rows, height), _Span(left, left + columns, width))
-    if flip and rng.random() < 0.5:
-        return crop.reshape(height, -1).take(_mirrored(width), axis=1).reshape(crop.shape)
-    return crop.copy()
+    return _mirrored(crop) if flip and rng.random() < 0.5 else crop.copy()
 
 
 def _middle(length: int, resized: int, size: int) -> _Span:
@@ -115,24 +110,21 @@ def _random_box(
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-def _resample(image: AnyImage | PlainJpeg, down: _Span, across: _Span) -> np.ndarray:
+def _resample(image: AnyImage | Jpeg, down: _Span, across: _Span) -> np.ndarray:
     """A read-only array, for which as little is decoded as the format allows."""
     spare = min((span.stop - span.start) / max(span.size, _BLOCK) for span in (down, across))
-    reduction = next((each for each in _DECODER_REDUCTIONS if spare >= each * _FILTER_REDUCTION), 1)
-    pixels, factor = image.pixels(down.seen(1, image.height).stop, reduction)
-    rows, columns = down.seen(factor, pixels.shape[0]), across.seen(factor, pixels.shape[1])
+    factor = next((each for each in image.reductions if spare >= each * _FILTER_REDUCTION), 1)
+    rows, columns = down.seen(factor, image.height), across.seen(factor, image.width)
     (top, height), (left, width) = down.within(rows, factor), across.within(columns, factor)
-    seen = pixels[rows, columns]
-    source = ImageData(seen.shape[1], seen.shape[0], PixelType.U8x3, seen.tobytes())
-    target = ImageData(across.size, down.size, PixelType.U8x3)
-    Resizer().resize(source, target, ResizeOptions(_BILINEAR, crop_box=CropBox(left, top, width, height)))
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(down.size, across.size, 3)
+    box = left, top, width, height
+    return resizing.resize(image.pixels(rows, columns, factor), box, down.size, across.size)
 
 
-@cache
-def _mirrored(width: int) -> np.ndarray:
-    """The order of a mirrored row's bytes. NumPy takes these much faster than it copies `[:, ::-1]`."""
-    return np.arange(3 * width).reshape(width, 3)[::-1].ravel()
+def _mirrored(pixels: np.ndarray) -> np.ndarray:
+    mirrored = np.empty_like(pixels)
+    for channel in range(3):  # NumPy is several times as slow if it copies three bytes at a time.
+        mirrored[..., channel] = pixels[:, ::-1, channel]
+    return mirrored
 
 
 def _check_size(name: str, size: Any) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 MAX_PIXELS = 80_000_000
 
@@ -16,9 +17,10 @@ Encoded = bytes | bytearray | memoryview | np.ndarray
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
-_FRAME_MARKERS = (0xFFC0, 0xFFC1)  # baseline and extended, but not progressive
+_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
 _SCAN_MARKER, _ALL_FREQUENCIES = 0xFFDA, bytes([0, 63, 0])
 _FRAME = struct.Struct(">HHBHHB")  # marker, length, bits, height, width, channels
+_JPEG_REDUCTIONS = (4, 2)  # At 8 the decoder only averages blocks, which aliases more.
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels, and may be a decompression bomb"
 
 
@@ -29,68 +31,74 @@ class AnyImage:
         with _refusing_damage():
             self._image = Image.open(io.BytesIO(data), formats=_FORMATS)
         self.width, self.height = self._image.size
+        self.reductions = _JPEG_REDUCTIONS if isinstance(self._image, JpegImageFile) else ()
 
-    def pixels(self, rows: int, reduction: int) -> tuple[np.ndarray, int]:
-        """At least the top `rows` rows, and the factor by which they were reduced: `reduction` at most."""
+    def pixels(self, rows: slice, columns: slice, reduction: int) -> np.ndarray:
+        """A part of the image, after a reduction by 1 or by one of `reductions`."""
         image: Image.Image = self._image
-        factor = 1
         with _refusing_damage():
-            if draft := image.draft(None, (self.width // reduction, self.height // reduction)):
-                factor = round(self.width / draft[1][2])
+            image.draft(None, (self.width // reduction, self.height // reduction))
+            image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
             if image.mode == "I;16":  # Pillow would clip it to white.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image.load()
             image.info.pop("transparency", None)  # Alpha is dropped, so Pillow need not warn of it.
-            return np.array(image if image.mode == "RGB" else image.convert("RGB")), factor
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-class PlainJpeg:
-    """A whole grey or colour JPEG of one scan, whose decoding can stop at any row."""
+class Jpeg:
+    """A grey or colour JPEG, decoded by simplejpeg. With `can_stop`, the decoding can end at any row."""
 
-    def __init__(self, data: bytes, frame_at: int):
-        self._data, self._height_at = data, frame_at + 5
+    reductions = _JPEG_REDUCTIONS
+
+    def __init__(self, data: bytes, frame_at: int, can_stop: bool):
+        self._data, self._height_at, self._can_stop = data, frame_at + 5, can_stop
         self.height, self.width = _FRAME.unpack_from(data, frame_at)[3:5]
 
-    def pixels(self, rows: int, reduction: int) -> tuple[np.ndarray, int]:
-        # The decoder stops at the height that the header gives. Colour is interpolated from the row below.
-        rows = min(rows + 2 * reduction, self.height)
-        top = bytearray(self._data)
-        struct.pack_into(">H", top, self._height_at, rows)
-        width, height = math.ceil(self.width / reduction), math.ceil(rows / reduction)
+    def pixels(self, rows: slice, columns: slice, reduction: int) -> np.ndarray:
         try:
-            # The rows left over draw a warning. An earlier warning would hide an error, so none is let pass.
-            simplejpeg.decode_jpeg_header(top, strict=True)
-            return simplejpeg.decode_jpeg(top, min_width=width, min_height=height, strict=False), reduction
-        except (ValueError, KeyError):  # Pillow reads some rare layouts that simplejpeg has no name for.
-            return AnyImage(self._data).pixels(rows, reduction)
+            return self._top(rows.stop, reduction)[rows, columns]
+        except (ValueError, KeyError):  # Pillow lets harmless flaws pass, and reads some rare layouts.
+            return AnyImage(self._data).pixels(rows, columns, reduction)
+
+    def _top(self, rows: int, reduction: int) -> np.ndarray:
+        """At least the top `rows` rows of the reduced image."""
+        width, height = math.ceil(self.width / reduction), math.ceil(self.height / reduction)
+        rows += 2  # Colour is interpolated from the row below.
+        if not self._can_stop or rows >= height:
+            return simplejpeg.decode_jpeg(self._data, min_width=width, min_height=height, strict=True)
+        # The decoder stops at the height that the header gives.
+        top = bytearray(self._data)
+        struct.pack_into(">H", top, self._height_at, rows * reduction)
+        # The rows left over draw a warning. An earlier warning would hide an error, so none is let pass.
+        simplejpeg.decode_jpeg_header(top, strict=True)
+        return simplejpeg.decode_jpeg(top, min_width=width, min_height=rows, strict=False)
 
 
-def open_image(data: Encoded) -> AnyImage | PlainJpeg:
+def open_image(data: Encoded) -> AnyImage | Jpeg:
     if not isinstance(data, bytes):
         if not isinstance(data, Encoded) or np.ndim(data) != 1 or np.asarray(data).itemsize != 1:
             raise TypeError(f"data must be the bytes of one image file, not {type(data).__name__}.")
         data = bytes(data)
-    frame_at = _plain_frame(data)
-    image = AnyImage(data) if frame_at is None else PlainJpeg(data, frame_at)
+    image = _open_jpeg(data) or AnyImage(data)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"The image of {image.width} x {image.height} is {_TOO_LARGE}.")
     return image
 
 
-def _plain_frame(data: bytes) -> int | None:
-    """Where a plain JPEG's frame header is. A file that may have been cut short is not plain."""
-    if not (data.startswith(_START_OF_IMAGE) and data.endswith(_END_OF_IMAGE)):
+def _open_jpeg(data: bytes) -> Jpeg | None:
+    if not data.startswith(_START_OF_IMAGE):
         return None
-    at, frame_at, frame_channels = len(_START_OF_IMAGE), None, 0
+    at, frame_at, frame_channels = len(_START_OF_IMAGE), 0, 0
     while at + _FRAME.size <= len(data):
         marker, length, bits, height, width, channels = _FRAME.unpack_from(data, at)
         end = at + 2 + length
-        if marker == _SCAN_MARKER:
+        if marker == _SCAN_MARKER and frame_at:
             is_only_scan = data[at + 4] == frame_channels and data.endswith(_ALL_FREQUENCIES, at, end)
-            return frame_at if is_only_scan else None
+            # A file that may have been cut short is decoded to its end, to find that out.
+            return Jpeg(data, frame_at, can_stop=is_only_scan and data.endswith(_END_OF_IMAGE))
         if marker in _FRAME_MARKERS and bits == 8 and height and width and channels in (1, 3):
             frame_at, frame_channels = at, channels
-        elif not 0xFFC0 <= marker < 0xFFFF:
+        elif marker == _SCAN_MARKER or not 0xFFC0 <= marker < 0xFFFF:
             break
         at = end
     return None
