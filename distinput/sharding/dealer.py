@@ -65,7 +65,9 @@ class Dealer:
         if not route.method.one_sequence:  # Shards that have data of their own must not draw alike.
             context = context._replace(global_seed=forked(context.global_seed, route.shard))
         mark = position.mark(0 if route.method.one_sequence else route.shard, element)
-        cursor, snapshot, unit = Cursor(self.plan, context, mark), None, route.period_elements
+        # Each worker deals a fraction of a block, so blocks are joined until that is worth a chunk.
+        scale = 1 if exchange.size == 1 else max(1, exchange.size * min(self.pace.nbytes >> 22, 8))
+        cursor, snapshot, unit = Cursor(self.plan, context, mark, scale), None, route.period_elements
         while cursor.fill(1):
             # Workers read on only when they have dealt the same elements, or one could wait for ever for
             # another that has no room left. So `least` is the same on all.

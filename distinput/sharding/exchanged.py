@@ -1,9 +1,10 @@
 """Blocks whose rows lie with the workers that computed them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,10 @@ from distinput.pipeline.core.blocks import (
     join_origins,
 )
 from distinput.pipeline.core.columns import (
+    Gather,
     Index,
     JoinedGather,
+    OrderedGather,
     Selection,
     as_array,
     as_selection,
@@ -122,18 +125,25 @@ class Runs:
 
     @cached_property
     def columns(self) -> Nest:
-        """For each leaf, a list of its runs, if they are alike, at hand, and small together. Else `None`."""
+        """For each leaf, a list of its runs, if they are alike and at hand. Else `None`."""
         parts = [run.part.open() for run in self.each]
         tables = [part for part in parts if part and part.layout]
         if len(tables) < len(parts) or any(each.layout != tables[0].layout for each in tables):
-            return None
-        if max(column.data[:1].nbytes for column in tables[0].columns) * self.rows > _CACHED_BYTES:
             return None
         leaves = [
             [column.data[run.start : run.stop] for column in table.columns]
             for table, run in zip(tables, self.each, strict=True)
         ]
         return tables[0].nested(list(map(list, zip(*leaves, strict=True))))
+
+    @cached_property
+    def fit_cache(self) -> bool:
+        """Whether each leaf's runs are small together."""
+        leaves = nest.leaves(self.columns) if self.columns is not None else []
+        return all(pieces[0][:1].nbytes * self.rows <= _CACHED_BYTES for pieces in leaves)
+
+    def gathers(self, make: Callable[[list[np.ndarray]], Gather]) -> Nest:
+        return None if self.columns is None else nest.map_leaves(make, self.columns)
 
 
 class Exchanged(Block):
@@ -158,15 +168,21 @@ class Exchanged(Block):
         return int(len(self) * max(1, self._runs.row_bytes / ROW_BYTES))
 
     def gathers(self) -> Nest:
-        runs = self._runs
-        if len(runs.each) == 1 or len(self) * _SPARSE < runs.rows or runs.columns is None:
+        runs, index = self._runs, as_array(self._index)
+        if len(runs.each) == 1 or not len(index):
             return None
-        return nest.map_leaves(lambda pieces: JoinedGather(pieces, self._index), runs.columns)
+        if (index[:-1] < index[1:]).all():
+            edges = pairwise(index.searchsorted(runs.bounds).tolist())
+            rows = {run: index[a:b] - runs.bounds[run] for run, (a, b) in enumerate(edges) if a < b}
+            return runs.gathers(lambda pieces: OrderedGather([(pieces[n], rows[n]) for n in rows], index))
+        if len(index) * _SPARSE < runs.rows or not runs.fit_cache:
+            return None
+        return runs.gathers(lambda pieces: JoinedGather(pieces, index))
 
     def force(self) -> Concrete:
         if (gathers := self.gathers()) is None:
             return self._gathered(None)
-        return Table(nest.map_leaves(JoinedGather.array, gathers), range(len(self)), self.origins)
+        return Table(nest.map_leaves(lambda rows: rows.array(), gathers), range(len(self)), self.origins)
 
     def advance(self, limit: Limit) -> tuple[Block, int]:
         count = limit.fitting(len(self), self._runs.row_bytes)

@@ -291,6 +291,21 @@ class JoinedGather(Gather):
         return gather(np.concatenate(self._pieces), self.index, out)
 
 
+class OrderedGather(Gather):
+    """Rows of one array after another. A pick is an array and some of its rows."""
+
+    def __init__(self, picks: Sequence[tuple[np.ndarray, Index]], index: Index):
+        super().__init__(picks[0][0], index)
+        self._picks = picks
+
+    def array(self, out: np.ndarray | None = None) -> np.ndarray:
+        out, stop = np.empty(self.shape, self.dtype) if out is None else out, 0
+        for column, rows in self._picks:
+            start, stop = stop, stop + len(rows)
+            gather(column, rows, out[start:stop])
+        return out
+
+
 class ScatteredGather(Gather):
     """Long rows of several arrays. A pick is an array, some of its rows, and their places in the result."""
 

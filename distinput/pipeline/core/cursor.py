@@ -30,7 +30,7 @@ class Pace:
 
     def __init__(self, seconds: float = 0.02, nbytes: int = 1 << 20, most: int = MAX_BLOCK_ROWS):
         self._seconds = seconds
-        self._nbytes = nbytes
+        self.nbytes = nbytes
         self._most = most
         self._by_time = 1
         self._by_size = most
@@ -38,7 +38,7 @@ class Pace:
     @property
     def limit(self) -> Limit:
         """Stops a block whose elements turn out slower or larger than those that `count` is based on."""
-        return Limit(5 * self._seconds, 2 * self._nbytes)
+        return Limit(5 * self._seconds, 2 * self.nbytes)
 
     def count(self, multiple: int = 1) -> int:
         """With threads, a `multiple` of their number."""
@@ -48,14 +48,16 @@ class Pace:
     def update(self, count: int, seconds: float, nbytes: int) -> None:
         wanted = count * self._seconds / max(seconds, 1e-9)
         self._by_time = int(min(wanted, max(count * 8, self._by_time), self._most))
-        self._by_size = count * self._nbytes // max(nbytes, 1)
+        self._by_size = count * self.nbytes // max(nbytes, 1)
 
 
 class Cursor:
-    """A node's elements, still lazy."""
+    """A node's elements, still lazy. Small blocks are joined, into runs that grow with `scale`."""
 
-    def __init__(self, node: Node, context: Context, mark: Mark | None = None):
-        self._start(self._read(node, context, mark), mark)
+    def __init__(self, node: Node, context: Context, mark: Mark | None = None, scale: int = 1):
+        start, skip = mark or (None, 0)
+        runs = small_runs(node.run(context, start), context.exchange.clock, scale)
+        self._start(skipping(((run[0][0], join([block for _, block in run])) for run in runs), skip), mark)
 
     @staticmethod
     def over(blocks: Iterator[tuple[Mark, Block]], mark: Mark | None = None) -> "Cursor":
@@ -118,12 +120,6 @@ class Cursor:
         ready = self.ready(max(size, most))
         return ready - ready % size or self.fill(size)
 
-    @staticmethod
-    def _read(node: Node, context: Context, mark: Mark | None) -> Iterator[tuple[Mark, Block]]:
-        start, skip = mark or (None, 0)
-        runs = small_runs(node.run(context, start), context.exchange.clock)
-        return skipping(((run[0][0], join([block for _, block in run])) for run in runs), skip)
-
 
 def skipping(blocks: Blocks, skip: int) -> Iterator[tuple[Mark, Block]]:
     """The blocks without the first `skip` elements."""
@@ -137,23 +133,25 @@ def skipping(blocks: Blocks, skip: int) -> Iterator[tuple[Mark, Block]]:
             skip -= len(block)
 
 
-def small_runs(blocks: Blocks, clock: Callable[[], float]) -> Iterator[list[tuple[State, Block]]]:
+def small_runs(
+    blocks: Blocks, clock: Callable[[], float], scale: int = 1
+) -> Iterator[list[tuple[State, Block]]]:
     """Each block, with those after it if they are small and quick to come."""
-    wanted, large = 1, None
+    wanted, large, small = 1, None, _SMALL_BLOCK_ROWS * scale
     while True:
-        deadline = clock() + _MERGE_SECONDS
+        deadline = clock() + _MERGE_SECONDS * scale
         first, large = large or next(blocks, None), None
         if first is None:
             return
         run, rows = [first], first[1].volume()
-        if rows < _SMALL_BLOCK_ROWS:
+        if rows < small:
             while rows < wanted and clock() < deadline and (more := next(blocks, None)):
-                if (volume := more[1].volume()) >= _SMALL_BLOCK_ROWS:
+                if (volume := more[1].volume()) >= small:
                     large = more
                     break
                 run.append(more)
                 rows += volume
-        wanted = min(wanted * 2, _MERGED_ROWS)
+        wanted = min(2 * (wanted if scale == 1 else max(wanted, rows)), _MERGED_ROWS * scale)
         yield run
 
 

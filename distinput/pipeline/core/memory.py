@@ -30,7 +30,7 @@ def size_of(value: Any, depth: int = _DEPTH) -> int:
     if kind is list or isinstance(value, tuple):
         return _sampled(value, depth)
     if isinstance(value, Gather):
-        return size_of_rows(value.column, value.index) if value.dtype.hasobject else value.nbytes
+        return size_of_rows(value.column, value.index)
     if kind is Ragged:
         return size_of(value.values, depth)
     try:
