@@ -122,7 +122,7 @@ class Batched(Block):
         if isinstance(batcher.collate, Listed):
             return rows.values()
         try:
-            return _stack(batcher.collate, rows.items)
+            return _stack(batcher.collate, rows.values())
         except (ValueError, TypeError) as error:
             return rows.origins.failure(_odd_one(batcher.collate, rows.items), batcher.stage, str(error))
 

@@ -19,6 +19,7 @@ from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, by_part, inverse, select
+from distinput.pipeline.core.copies import copy_value, with_own_cells
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of_all, size_of_rows
 from distinput.pipeline.core.origins import Failure, IndexedOrigins, Origins, gravest
@@ -152,7 +153,7 @@ class Rows(Concrete):
 
     def values(self) -> list[Any]:
         if self.shared:
-            self.items, self.shared = list(map(columns.copy_value, self.items)), False
+            self.items, self.shared = list(map(copy_value, self.items)), False
         return self.items
 
     @cached_property
@@ -195,6 +196,7 @@ class Rows(Concrete):
         data = nest.map_across(lambda values: columns.to_column(values, promote), self.items)
         if not nest.leaves(data):
             raise columns.Irregular("The elements have no leaves.")
+        data = nest.map_leaves(with_own_cells, data) if self.shared else data
         return Table(_with_ragged(data, self.ragged), range(len(self)), self.origins)
 
     @classmethod

@@ -1,8 +1,5 @@
 """Turning values into leaves and leaves into columns, and picking rows from columns."""
 
-import copy
-import dataclasses
-from collections import UserDict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -13,6 +10,7 @@ import numpy as np
 
 from distinput import nest
 from distinput.nest import Nest
+from distinput.pipeline.core.copies import with_own_cells
 from distinput.ragged import Ragged, offsets_of
 from distinput.values import as_numpy
 
@@ -23,8 +21,6 @@ Selection = slice | np.ndarray
 _TEXT = frozenset({str, bytes, NoneType, np.str_, np.bytes_})
 _NUMBERS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
-IMMUTABLE = (_LEAVES | _NUMBERS.keys()) - {np.ndarray, Ragged, np.void}
-_DATACLASS_LEVELS = 3  # They may refer to each other in a cycle, as the nodes of a tree do.
 
 LARGE_ROW_BYTES = 1 << 14  # A smaller row is quicker to copy twice than to look at.
 _CACHED_BYTES = 1 << 17  # A copy this small stays in the processor's cache.
@@ -110,46 +106,6 @@ def as_elements(values: list[Any]) -> list[Nest]:
         with suppress(OverflowError):
             return list(np.array(values, _NUMBERS[type(values[0])]))
     return values if kinds <= _LEAVES else [nest.map_leaves(as_leaf, value) for value in values]
-
-
-def copy_value(value: Nest, levels: int = _DATACLASS_LEVELS) -> Nest:
-    """An element of the same types, whose dicts, lists, dataclasses, arrays and tensors are its own."""
-    kind = type(value)
-    if kind in IMMUTABLE:
-        return value
-    if kind is dict:
-        return {key: copy_value(child, levels) for key, child in value.items()}
-    if kind is list and set(map(type, value)) <= IMMUTABLE:
-        return value.copy()
-    if kind is list or kind is tuple:
-        return kind([copy_value(child, levels) for child in value])
-    if kind is Ragged or isinstance(value, np.ndarray):
-        return _with_own_cells(value.copy())
-    if kind in (set, bytearray, np.void):
-        return value.copy()
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make([copy_value(child, levels) for child in value])
-    if isinstance(value, dict | UserDict):
-        copied = copy.copy(value)
-        for key, child in value.items():
-            copied[key] = copy_value(child, levels)
-        return copied
-    if hasattr(value, "__dlpack__") and hasattr(value, "clone"):
-        return value.clone()
-    if levels and dataclasses.is_dataclass(kind):
-        copied = copy.copy(value)
-        for name in [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]:
-            object.__setattr__(copied, name, copy_value(getattr(value, name), levels - 1))
-        return copied
-    return value
-
-
-def _with_own_cells(copied: Column) -> Column:
-    """A copy of an array of objects still holds the same objects, so those that can change are copied."""
-    cells = _cells_of(copied)
-    if cells.dtype.kind == "O" and not set(map(type, items := cells.ravel().tolist())) <= IMMUTABLE:
-        cells[...] = objects(list(map(copy_value, items))).reshape(cells.shape)
-    return copied
 
 
 def _cells_of(column: Column) -> np.ndarray:
@@ -254,7 +210,7 @@ def gather(column: Column, index: Index, out: np.ndarray | None = None) -> Any:
     else:
         rows = column[as_selection(index)]
         rows = rows if _cells_of(rows).flags.writeable else rows.copy()
-    return _with_own_cells(rows) if is_borrowed else rows
+    return with_own_cells(rows) if is_borrowed else rows
 
 
 class Gather:
