@@ -14,6 +14,7 @@ from distinput.formats.io.files import File
 from distinput.nest import Nest
 
 PROBE_BYTES = 1 << 12
+MAX_EXACT_FLOAT = 1 << 53  # a float64 rounds integers past this
 
 
 class Records(NamedTuple):
@@ -83,6 +84,7 @@ class Format(ABC):
     name: str  # of the `Dataset` method, such as "from_csv"
     aligns_exactly = False  # whether `align` always finds a true boundary, and not just a likely one
     parses = True  # whether reading is work enough to be worth dividing between cuts that are guessed
+    is_json = False  # whether a record may have keys and types that the first ones did not
     block_bytes = 1 << 20  # about how much `read` holds at once; less in a copy that reads beside many others
     _look_back = 1
 

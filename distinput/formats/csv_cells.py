@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distinput.formats.tables import MAX_EXACT_FLOAT
+from distinput.formats.base import MAX_EXACT_FLOAT
 
 _NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan", "\\N"])
 _NUMERIC_SHARE = 0.95

@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from distinput.formats.arrow import ANY, columns_of, fill_scalar, is_list, is_sequence
-from distinput.formats.tables import MAX_EXACT_FLOAT
+from distinput.formats.base import MAX_EXACT_FLOAT
 from distinput.nest import unzip
 
 _FAMILIES = {bool: pa.bool_(), str: pa.string(), int: "number", float: "number", list: "list", dict: "object"}

@@ -34,6 +34,7 @@ class JsonlFormat(TableFormat, LineFormat):
     """Arrow parses a chunk whose lines all fit the schema. Python parses any other, to the same effect."""
 
     name = "from_jsonl"
+    is_json = True
 
     def __init__(self, columns: Any = None, *, dtypes: Any = None, fill: Any = None, encoding: str = "utf-8"):
         TableFormat.__init__(self, columns, dtypes, fill)

@@ -10,11 +10,10 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from distinput.formats.arrow import ITEMS
-from distinput.formats.base import BadRecord
+from distinput.formats.base import MAX_EXACT_FLOAT, BadRecord
 from distinput.formats.io.files import File
 from distinput.formats.parquet_footer import Footer, FooterKey, column_chunks
 from distinput.formats.parquet_schema import leaves
-from distinput.formats.tables import MAX_EXACT_FLOAT
 from distinput.ragged import offsets_of
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # of a value once it is read; others take 8 or more

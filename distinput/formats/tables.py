@@ -28,7 +28,6 @@ from distinput.nest import Nest, map_leaves, unzip
 T = TypeVar("T")
 
 SAMPLE_FILES = 8
-MAX_EXACT_FLOAT = 1 << 53  # a float64 rounds integers past this
 _REMOTE_THREADS = 32
 
 
