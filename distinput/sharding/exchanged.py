@@ -22,10 +22,7 @@ from distinput.pipeline.core.blocks import (
     join_origins,
 )
 from distinput.pipeline.core.columns import (
-    Gather,
     Index,
-    JoinedGather,
-    OrderedGather,
     Selection,
     as_array,
     as_selection,
@@ -33,6 +30,7 @@ from distinput.pipeline.core.columns import (
     inverse,
     select,
 )
+from distinput.pipeline.core.gathers import Gather, JoinedGather, OrderedGather
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.origins import Origins, nowhere
 from distinput.ragged import offsets_of

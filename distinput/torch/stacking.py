@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from distinput.pipeline.core.columns import LARGE_ROW_BYTES, StackedGather
+from distinput.pipeline.core.gathers import LARGE_ROW_BYTES, StackedGather
 
 
 def stack_privately() -> None:

@@ -16,7 +16,7 @@ class Values:
 
 def through_memory(*values):
     pool = SlotPool(0, "", 1, 1 << 20)
-    memory = open_region(pack(Values(*values), pool.allocate), list)
+    memory = open_region(*pack([Values(*values)], pool.allocate), list)
     return unpack(memory), np.frombuffer(memory, np.uint8)
 
 

@@ -23,7 +23,8 @@ from distinput.pipeline.core.blocks import (
     join_origins,
 )
 from distinput.pipeline.core.collate import Cut, Listed, Stack
-from distinput.pipeline.core.columns import Gather, Selection
+from distinput.pipeline.core.columns import Selection
+from distinput.pipeline.core.gathers import Gather
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of
 from distinput.pipeline.core.meter import Meter

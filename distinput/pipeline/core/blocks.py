@@ -20,6 +20,7 @@ from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, by_part, inverse, select
 from distinput.pipeline.core.copies import copy_value, with_own_cells
+from distinput.pipeline.core.gathers import LARGE_ROW_BYTES, to_gather
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of_all, size_of_rows
 from distinput.pipeline.core.origins import Failure, IndexedOrigins, Origins, gravest
@@ -183,10 +184,10 @@ class Rows(Concrete):
         return self
 
     def gathers(self) -> Nest:
-        if self.shared or self.failures() or self.nbytes() <= columns.LARGE_ROW_BYTES * len(self):
+        if self.shared or self.failures() or self.nbytes() <= LARGE_ROW_BYTES * len(self):
             return None
         try:
-            return nest.map_across(columns.to_gather, self.items)
+            return nest.map_across(to_gather, self.items)
         except (ValueError, TypeError):  # Stacking them says what is wrong.
             return None
 

@@ -13,7 +13,8 @@ import numpy as np
 from distinput import nest
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
-from distinput.pipeline.core.columns import Column, Gather, Index, Irregular
+from distinput.pipeline.core.columns import Column, Index, Irregular
+from distinput.pipeline.core.gathers import Gather
 from distinput.ragged import offsets_of
 from distinput.spec import ArraySpec
 

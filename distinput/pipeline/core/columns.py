@@ -22,9 +22,6 @@ _TEXT = frozenset({str, bytes, NoneType, np.str_, np.bytes_})
 _NUMBERS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _LEAVES = _TEXT | {np.ndarray, Ragged, *np.sctypeDict.values()}
 
-LARGE_ROW_BYTES = 1 << 14  # A smaller row is quicker to copy twice than to look at.
-_CACHED_BYTES = 1 << 17  # A copy this small stays in the processor's cache.
-
 
 class Irregular(ValueError):
     """The values do not fit one column."""
@@ -211,94 +208,6 @@ def gather(column: Column, index: Index, out: np.ndarray | None = None) -> Any:
         rows = column[as_selection(index)]
         rows = rows if _cells_of(rows).flags.writeable else rows.copy()
     return with_own_cells(rows) if is_borrowed else rows
-
-
-class Gather:
-    """Rows that are still to be gathered, so that they can be written straight to where they go."""
-
-    def __init__(self, column: np.ndarray, index: Index):
-        self.column = column
-        self.index = index
-        self.dtype = column.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.index), *self.column.shape[1:])
-
-    @property
-    def nbytes(self) -> int:
-        return self.column.nbytes * len(self.index) // (len(self.column) or 1)
-
-    def array(self, out: np.ndarray | None = None) -> np.ndarray:
-        return gather(self.column, self.index, out)
-
-
-class JoinedGather(Gather):
-    """Rows of several short arrays laid end to end.
-
-    They are joined only now, since picking rows at random is far quicker while the copy is in the cache.
-    """
-
-    def __init__(self, pieces: Sequence[np.ndarray], index: Index):
-        super().__init__(pieces[0], index)
-        self._pieces = pieces
-
-    def array(self, out: np.ndarray | None = None) -> np.ndarray:
-        return gather(np.concatenate(self._pieces), self.index, out)
-
-
-class OrderedGather(Gather):
-    """Rows of one array after another. A pick is an array and some of its rows."""
-
-    def __init__(self, picks: Sequence[tuple[np.ndarray, Index]], index: Index):
-        super().__init__(picks[0][0], index)
-        self._picks = picks
-
-    def array(self, out: np.ndarray | None = None) -> np.ndarray:
-        out, stop = np.empty(self.shape, self.dtype) if out is None else out, 0
-        for column, rows in self._picks:
-            start, stop = stop, stop + len(rows)
-            gather(column, rows, out[start:stop])
-        return out
-
-
-class ScatteredGather(Gather):
-    """Long rows of several arrays. A pick is an array, some of its rows, and their places in the result."""
-
-    def __init__(self, picks: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]], index: Index):
-        super().__init__(picks[0][0], index)
-        self._picks = picks
-
-    def array(self, out: np.ndarray | None = None) -> np.ndarray:
-        out = np.empty(self.shape, self.dtype) if out is None else out
-        step = _CACHED_BYTES // max(1, self.column[0].nbytes) + 1
-        for column, rows, places in self._picks:
-            for start in range(0, len(rows), step):
-                out[places[start : start + step]] = gather(column, rows[start : start + step])
-        return out
-
-
-class StackedGather(Gather):
-    """Large arrays of one shape and dtype, a row each."""
-
-    def __init__(self, arrays: Sequence[np.ndarray]):
-        super().__init__(arrays[0][None], range(len(arrays)))
-        self._arrays = arrays
-
-    def array(self, out: np.ndarray | None = None) -> np.ndarray:
-        return np.stack(self._arrays, out=np.empty(self.shape, self.dtype) if out is None else out)
-
-
-def to_gather(values: Sequence[Any]) -> Gather:
-    """One leaf of many rows that stack. Large arrays are left to be copied once, to where they go."""
-    first = values[0]
-    if set(map(type, values)) == {np.ndarray} and is_numeric(first) and first.nbytes >= LARGE_ROW_BYTES:
-        if len({(each.shape, each.dtype) for each in values}) > 1:
-            raise Irregular("The arrays differ.")
-        return StackedGather(values)
-    if isinstance(column := to_column(values), Ragged):
-        raise Irregular("The lengths differ.")
-    return Gather(column, range(len(values)))
 
 
 def _from_list(values: list[Any]) -> np.ndarray:

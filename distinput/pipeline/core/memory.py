@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distinput.pipeline.core.columns import Column, Gather, Index, as_array
+from distinput.pipeline.core.columns import Column, Index, as_array
+from distinput.pipeline.core.gathers import Gather
 from distinput.ragged import Ragged
 
 _OBJECT_BYTES = 32  # a number, or what any object costs beside its data

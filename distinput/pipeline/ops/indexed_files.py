@@ -21,6 +21,7 @@ from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table
 from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.columns import Index, as_array, inverse
+from distinput.pipeline.core.gathers import ScatteredGather
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Size, describe_spec
@@ -220,7 +221,7 @@ class Tokens(IndexedFiles):
                 picks.append((self._mapped(number), rows[places] - self._firsts[number], places))
             except OSError:  # `load` puts a failure in each row's place.
                 return None
-        return columns.ScatteredGather(picks, index)
+        return ScatteredGather(picks, index)
 
     def describe(self) -> str:
         stride = "" if self.stride == self.length else f", stride={self.stride}"

@@ -20,7 +20,7 @@ from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.user_code import UserCodeLock
 from distinput.runtime.actors.waiting import Signal
 from distinput.runtime.protocol.host import Gone
-from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, linger
+from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Region, linger
 from distinput.runtime.protocol.outbox import Outbox
 from distinput.runtime.transport.serialization import pack
 from distinput.runtime.transport.shared_memory import SlotPool
@@ -187,7 +187,8 @@ class Shard:
             dealer = make_dealer()
             for dealing in () if stopped() else dealer.run(position, exchange):
                 with dealer.meter.stage("delivery"):
-                    parts = tuple(map(self._pack, dealing.values))
+                    regions = pack([values.block for values in dealing.values], self._pool.allocate)
+                    parts = tuple(map(_part, dealing.values, regions))
                 error = dealing.failure.error(self._worker) if dealing.failure else None
                 size = sum(part.region.size for part in parts)
                 end = max((part.last + 1 for part in parts), default=step)
@@ -231,11 +232,6 @@ class Shard:
             raise Abandoned
         return future.result()
 
-    def _pack(self, values: Values) -> Part:
-        entries = np.array([values.steps, values.rows, values.counts], float).tobytes()
-        region = pack(values.block, self._pool.allocate)
-        return Part(values.replica, int(values.steps[0]), int(values.steps[-1]), entries, region)
-
     def _offer(self, chunk: Chunk) -> None:
         with self._lock:
             if not self.outbox.add(chunk):
@@ -256,3 +252,8 @@ class Shard:
                     self._awaited = None
             if self._pull.incarnation != incarnation:
                 raise Cancelled
+
+
+def _part(values: Values, region: Region) -> Part:
+    entries = np.array([values.steps, values.rows, values.counts], float).tobytes()
+    return Part(values.replica, int(values.steps[0]), int(values.steps[-1]), entries, region)

@@ -6,7 +6,7 @@ This is pickle between a job's own processes, with arrays laid out beside the pi
 import io
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ from distinput.nest import Nest
 from distinput.pipeline.core.batches import Stacked
 from distinput.pipeline.core.blocks import Concrete, Table
 from distinput.pipeline.core.collate import Cut
-from distinput.pipeline.core.columns import Gather, gather, objects
+from distinput.pipeline.core.columns import gather, objects
+from distinput.pipeline.core.gathers import Gather, copy_all
 from distinput.runtime.protocol.messages import Region
 from distinput.tensors import reduce_tensor, tensor_type
 
@@ -27,21 +28,21 @@ _TRAILER = struct.Struct("QQ")  # the bytes of the pickle, and of the largest ar
 _MINOR = 16  # An array this many times smaller than the largest is copied out, so that it pins only itself.
 
 
-def pack(block: Concrete, allocate: Callable[[int], tuple[Region, memoryview]]) -> Region:
-    """The layout is the arrays, the pickle, and a trailer."""
-    stream = io.BytesIO()
-    pickler = _Pickler(stream)
-    pickler.dump(_portable(block))
-    stream.write(_TRAILER.pack(stream.tell(), max((array.nbytes for _, array in pickler.arrays), default=0)))
-    region, memory = allocate(pickler.size + stream.tell())
-    memory[pickler.size :] = stream.getbuffer()
-    for offset, array in pickler.arrays:
-        out = _view(memory, offset, array.dtype, array.shape)
-        if isinstance(array, Gather):
-            array.array(out)
-        else:
-            out[...] = array
-    return region
+def pack(blocks: Iterable[Concrete], allocate: Callable[[int], tuple[Region, memoryview]]) -> list[Region]:
+    """A region for each block. Its layout is the arrays, the pickle, and a trailer."""
+    regions, copies = [], []
+    for block in blocks:
+        stream = io.BytesIO()
+        pickler = _Pickler(stream)
+        pickler.dump(_portable(block))
+        largest = max((array.nbytes for _, array in pickler.arrays), default=0)
+        stream.write(_TRAILER.pack(stream.tell(), largest))
+        region, memory = allocate(pickler.size + stream.tell())
+        memory[pickler.size :] = stream.getbuffer()
+        regions.append(region)
+        copies += [(rows, _view(memory, offset, rows.dtype, rows.shape)) for offset, rows in pickler.arrays]
+    copy_all(copies)
+    return regions
 
 
 def unpack(memory: Any) -> list[Nest]:
