@@ -15,6 +15,7 @@ from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Mark, Pace, forced, m
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Node, with_seeds
 from distinput.pipeline.core.origins import Failure
+from distinput.pipeline.core.seeds import seed_caches
 from distinput.pipeline.ops.grouping import Batch
 from distinput.pipeline.ops.order import Prefetch
 from distinput.pipeline.options import AUTOTUNE
@@ -92,6 +93,7 @@ class DatasetIterator(GetNext):
                 "Load it into a distributed dataset, on any number of workers."
             )
         self._start(with_seeds(self._plan, position.seeds), position)
+        seed_caches(self._plan, position.global_seed)
         self._on_load(self._plan, position)
 
     @cached_property

@@ -10,6 +10,7 @@ import pickle
 import random
 import threading
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import count
 from time import thread_time
 from typing import NamedTuple
@@ -147,7 +148,7 @@ class _Worker(Transport):
 
 
 def _fresh(node):
-    return type(node)(inputs=node.inputs) if node.describe() == "cache" else node
+    return replace(node) if node.describe() == "cache" else node
 
 
 class _Shard:

@@ -60,6 +60,11 @@ STEERED = {
     "unbatch": lambda d: d.map(cropped).unbatch(),
     "flat_map": lambda d: d.flat_map(lambda x: di.Dataset.from_tensor_slices(cropped(x))),
     "cache": lambda d: d.map(cropped).cache().pack(16),
+    "caches": lambda d: d.take(20).map(cropped).cache().concatenate(d.map(cropped).cache()).pack(4),
+    "generator": lambda d: di.Dataset.from_generator(lambda: map(cropped, range(400))),
+    "shuffling generator": lambda d: di.Dataset.from_generator(lambda: random.sample(range(20), 20)).repeat(
+        9
+    ),
     "cached packs": lambda d: d.map(cropped).pack(16).cache(),
 }
 AHEAD = {
@@ -92,9 +97,17 @@ def test_draws_that_steer_are_seeded_though_a_thread_reads_ahead(name, ahead):
     assert own == [random.random() for _ in own]
 
 
-def test_a_function_that_makes_no_draw_is_read_ahead_before_a_filter():
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda fn: di.Dataset.range(10**6).filter(fn),
+        lambda fn: di.Dataset.range(10**6).map(fn).cache(),
+        lambda fn: di.Dataset.from_generator(lambda: map(fn, range(10**6))),
+    ],
+)
+def test_a_function_that_could_steer_but_makes_no_draw_is_read_ahead(use):
     made = []
-    iterator = iter(di.Dataset.range(10**6).filter(lambda x: made.append(x) is None).prefetch(20_000))
+    iterator = iter(use(lambda x: made.append(x) is None).prefetch(20_000))
     list(islice(iterator, 1000))
     eventually(lambda: len(made) > 20_000)
 

@@ -27,6 +27,11 @@ _CODE_FIELDS = "fn", "size_fn", "sequence"
 Made = TypeVar("Made")
 
 
+def stage_of(node: Node) -> Any:
+    """What the names of its functions' habits begin with."""
+    return getattr(node, "stage", type(node))
+
+
 class Caller:
     """Function `number` of `node`, in one run of it."""
 
@@ -88,6 +93,15 @@ class Caller:
             finally:
                 self.habit.draws |= seeds is not None and generators.drawn_since(seeds)
 
+    @contextmanager
+    def drawing_from(self, stream: generators.Stream, made: list[Any]) -> Iterator[None]:
+        """For a generator, which adds its values to `made`."""
+        borrow = generators.borrow(True, self._may_steer())
+        with borrow as lent, self._lock, stream.resumed() if lent else nullcontext():
+            yield
+        self.habit.calls += len(made)
+        self.habit.draws |= stream.is_used
+
     def unless_it_draws(self, attempt: Callable[[], Made]) -> Made | None:
         """The result of a call that makes many elements at once, or `None` if the function draws."""
         habit = self.habit
@@ -119,8 +133,7 @@ class Caller:
     @cached_property
     def _name(self) -> tuple[Any, ...]:
         """The same for every pass of a repeat, and for every dataset that a flat_map makes."""
-        stage = getattr(self._node, "stage", type(self._node))
-        return stage, self.depth, self._number, self.context.branch, self.context.global_seed
+        return stage_of(self._node), self.depth, self._number, self.context.branch, self.context.global_seed
 
     @cached_property
     def _keys(self) -> list[int]:

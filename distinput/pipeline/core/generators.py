@@ -93,20 +93,24 @@ class Stream:
     """The generators as a function would have them in a process of its own, over many calls."""
 
     def __init__(self, seeds: Sequence[int]):
-        self.ended = False
         self._seeds = seeds
-        self._state: tuple[Any, ...] | None = None
+        self._state: tuple[Any, ...] | None = None  # once it has been drawn from
+
+    @property
+    def is_used(self) -> bool:
+        return self._state is not None
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        with borrow(wait=True) as lent:
-            if lent and self._state:
-                set_state(self._state)
-            elif lent:
-                seed(self._seeds)
-            yield
-            if lent and not self.ended:
-                self._state = get_state()
+        """Goes inside a `borrow`."""
+        if self._state:
+            set_state(self._state)
+        else:
+            seed(self._seeds)
+        yield
+        state = get_state()
+        if self._state or drawn_since(self._seeds):
+            self._state = state
 
 
 class _Lock:

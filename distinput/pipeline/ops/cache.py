@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count as count_from
 from itertools import groupby
@@ -23,6 +23,7 @@ from distinput.pipeline.core.blocks import (
     join_indices,
     join_origins,
 )
+from distinput.pipeline.core.caller import stage_of
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
 from distinput.pipeline.core.cursor import Cursor, Mark, moved
 from distinput.pipeline.core.exchange import Exchange
@@ -31,15 +32,18 @@ from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 from distinput.pipeline.core.origins import Origins
+from distinput.pipeline.core.seeds import CacheSeed
 from distinput.pipeline.core.tasks import deferred, spread
+from distinput.pipeline.ops.nested import FlatMap
 from distinput.ragged import offsets_of
 
 
 class Page:
     """One lazy block, and those of its elements that have been computed."""
 
-    def __init__(self, block: Block, meter: Meter):
+    def __init__(self, block: Block, meter: Meter, is_first: bool):
         self.origins = block.origins
+        self._is_first = is_first  # Until it is read, the meter knows nothing of its functions.
         self._meter = meter
         self._block = block
         self._failures = block.failures()  # Those found by computing must not change what `skip` keeps later.
@@ -55,7 +59,8 @@ class Page:
         return np.flatnonzero(np.isin(as_array(index), self._failures)).tolist() if self._failures else []
 
     def read(self, index: Index, origins: Origins) -> Concrete:
-        with Locked(self._stored < len(self) and bool(self._meter.steering)), self._lock:
+        may_steer = bool(self._meter.steering) or (self._is_first and not self._stored)
+        with Locked(self._stored < len(self) and may_steer), self._lock:
             if self._stored == len(self):
                 block = self._block.take(as_selection(index)).force()
             else:
@@ -131,13 +136,21 @@ class Cached(Block):
 class Store:
     """The pages read so far. An iterator that goes further than those before it adds to them."""
 
-    def __init__(self, node: Node):
+    def __init__(self, node: Node, seed: int):
+        self.seed = seed
         self._node = node
         self._pages: list[Page] = []
         self._cursor: Cursor | None = None
         self._mark: Mark | None = None
         self._meter: Meter | None = None  # of the run that began to fill it
         self._lock = threading.Lock()
+
+    @property
+    def may_hold_draws(self) -> bool:
+        habits: dict[Any, Any] = self._meter.habits.copy() if self._meter else {}
+        drew = {stage for (stage, *_), habit in habits.items() if habit.draws}
+        # Any of those may be in a dataset that a flat_map has made.
+        return bool(drew) and any(stage_of(n) in drew or isinstance(n, FlatMap) for n in self._node.walk())
 
     def page(self, number: int, context: Context) -> Block | None:
         meter = self._meter = self._meter or context.meter
@@ -150,7 +163,7 @@ class Store:
                     None,
                 )
                 if count := cursor.ready():
-                    self._pages.append(Page(cursor.take(count), meter))
+                    self._pages.append(Page(cursor.take(count), meter, not number))
                 self._cursor, self._mark = cursor, cursor.mark()
             page = self._pages[number] if number < len(self._pages) else None
         return None if page is None else Cached(page, range(len(page)), page.origins)
@@ -165,7 +178,10 @@ class _Kept(NamedTuple):
 class ExchangedStore:
     """Pages that each lie with the worker that computed them, so that the cache is held once."""
 
-    def __init__(self, node: Node):
+    may_hold_draws = True  # Each worker knows only of its own, and all must decide alike.
+
+    def __init__(self, node: Node, seed: int):
+        self.seed = seed
         self._node = node
         self._pages: list[_Kept] = []
 
@@ -201,6 +217,8 @@ class ExchangedStore:
 
 @dataclass(frozen=True, eq=False)
 class Cache(Node):
+    cache_seed: CacheSeed = field(default_factory=CacheSeed)
+
     keeps_rows = False
 
     def run(self, context: Context, state: State) -> Blocks:
@@ -208,10 +226,11 @@ class Cache(Node):
             yield from self.input.run(context, state)
             return
         # Whichever epoch fills it, a cache holds the first pass of epoch 0, so a restore finds the same.
+        # Its draws count as steering, since they may be that for another pipeline that reads it.
         rotation = context.rotation % len(context.shard.weights) if context.shard else 0
         upstream = context._replace(epoch=0, passes=0, branch=0, rotation=rotation, file_order=None)
-        kind = Store if context.exchange.size == 1 else ExchangedStore
-        store = self._stores.setdefault((kind, context.shard, rotation, context.old_order), kind(self.input))
+        store = self._store(context, rotation)
+        upstream = upstream._replace(global_seed=store.seed, steering=True)
         salt = mix(context.branch, context.passes) >> 1
         start, position = state or 0, 0
         for number in count_from():
@@ -225,9 +244,25 @@ class Cache(Node):
     def identity(self) -> str:
         return "cache"
 
+    def _store(self, context: Context, rotation: int) -> Store | ExchangedStore:
+        """One that holds the draws of another seed, as after a load, is begun again."""
+        kind = Store if context.exchange.size == 1 else ExchangedStore
+        key = kind, context.shard, rotation, context.old_order
+        seed, store = self.cache_seed.fixed_by(context), self._stores.get(key)
+        if store and seed not in (None, store.seed) and self._may_hold_draws():
+            self._stores.pop(key, None)
+        elif store:
+            return store
+        seed = self.cache_seed.by_path(context, self.input) if seed is None else seed
+        return self._stores.setdefault(key, kind(self.input, seed))
+
+    def _may_hold_draws(self) -> bool:
+        caches = [node for node in self.walk() if isinstance(node, Cache)]
+        return any(store.may_hold_draws for cache in caches for store in list(cache._stores.values()))
+
     @cached_property
     def _stores(self) -> dict[Any, Store | ExchangedStore]:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"inputs": self.inputs}
+        return {"inputs": self.inputs, "cache_seed": self.cache_seed}

@@ -272,26 +272,30 @@ class FromGenerator(Node):
             position += len(block)
 
     def _parts(self, context: Context, position: int, place: Place) -> Iterator[Part]:
-        stage, pace, values, failed = stage_name("from_generator", self.fn), Pace(), None, False
+        caller, pace, values, failed, ended = Caller(self, context), Pace(), None, False, False
         keys = generator_keys(context.global_seed, context.epoch, mix(*place.key_parts))
         draws = generators.Stream([key >> 32 for key in keys])
-        while not draws.ended:
+        while not ended:
             items: list[Any] = []
             start = perf_counter()
-            with context.meter.stage(stage), draws.resumed():
+            with context.meter.stage(self.stage), caller.drawing_from(draws, items):
                 try:
                     if values is None:
                         values = islice(self.fn(), position, None)
-                    draws.ended = _draw(values, pace.count(), Watch(_HELD, context.meter), items)
+                    ended = _draw(values, pace.count(), Watch(_HELD, context.meter), items)
                 except Exception as error:
-                    items.append(Failure(stage, error, place, position + len(items), Loss.REST))
-                    failed = draws.ended = True
+                    items.append(Failure(self.stage, error, place, position + len(items), Loss.REST))
+                    failed = ended = True
             if not items:
                 return
             block = Rows(items, nowhere(len(items)), failed, raw=True)
             pace.update(len(block), perf_counter() - start, block.nbytes())
             yield Part(block)
             position += len(block)
+
+    @cached_property
+    def stage(self) -> str:
+        return stage_name("from_generator", self.fn)
 
     def identity(self) -> str:
         return f"from_generator({function_name(self.fn)})"

@@ -24,6 +24,7 @@ from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Pace
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Node, with_seeds, with_seeds_from
+from distinput.pipeline.core.seeds import seed_caches
 from distinput.runtime.actors.actor import Restartable, returns_errors
 from distinput.runtime.actors.building import Builder, Built
 from distinput.runtime.actors.heap import keep_freed_memory
@@ -232,7 +233,7 @@ class InputWorker(Restartable[Installed]):
                 with meter.stage("building its pipeline again"):
                     plan = self._plan(installed)
             if layout.method is Method.FUNCTION:
-                plan = with_seeds_from(plan, seeds[0])
+                seed_caches(plan := with_seeds_from(plan, seeds[0]), 0)
             else:
                 plan = planner.rewrite(
                     with_seeds(plan, seeds), layout.method, node.Shard(shard, layout.weights)
