@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,8 +23,9 @@ from distinput.pipeline.core.blocks import (
     join_origins,
 )
 from distinput.pipeline.core.collate import Cut, Listed, Stack
-from distinput.pipeline.core.columns import Selection
+from distinput.pipeline.core.columns import Selection, as_elements
 from distinput.pipeline.core.gathers import Gather
+from distinput.pipeline.core.json_batches import are_alike, stack_json
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of
 from distinput.pipeline.core.meter import Meter
@@ -38,6 +39,7 @@ class Batcher:
     collate: Stack
     meter: Meter
     empty: Callable[[], Nest] | None = None  # makes a batch of no rows
+    shares_json: bool = False  # Its rows may be JSON values that any worker can get without a function call.
 
 
 class Batched(Block):
@@ -69,6 +71,10 @@ class Batched(Block):
 
     def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         firsts, lengths = self._bounds[elements] + starts, stops - starts
+        is_shared = self._batcher.shares_json and (lengths < self.sizes()[elements]).any()
+        if is_shared and not are_alike(self.rows.origins):  # A part's keys and dtypes depend on the others.
+            whole, index = np.unique(elements, return_inverse=True)
+            return self.take(whole).force().cut(index, starts, stops)
         bounds = offsets_of(lengths)
         if len(firsts) and (firsts - firsts[0] == bounds[:-1]).all():
             rows = self.rows.take(slice(int(firsts[0]), int(firsts[0] + bounds[-1])))
@@ -122,10 +128,13 @@ class Batched(Block):
             return gravest(rows.items[position] for position in failed)
         if isinstance(batcher.collate, Listed):
             return rows.values()
+        is_json = any(place.is_json for place in rows.origins.resolved.places.tolist())
+        stack = partial(stack_json if is_json else _stack, batcher.collate)
+        items = as_elements(rows.values()) if is_json else rows.values()
         try:
-            return _stack(batcher.collate, rows.values())
+            return stack(items)
         except (ValueError, TypeError) as error:
-            return rows.origins.failure(_odd_one(batcher.collate, rows.items), batcher.stage, str(error))
+            return rows.origins.failure(_odd_one(stack, items), batcher.stage, str(error))
 
     @classmethod
     def merge(cls, blocks: Sequence["Batched"]) -> Block | None:
@@ -140,12 +149,12 @@ def _stack(collate: Stack, rows: list[Any]) -> Nest:
     return collate.apply(collate.one, nest.map_across(list, rows))
 
 
-def _odd_one(collate: Stack, rows: list[Any]) -> int:
+def _odd_one(stack: Callable[[list[Any]], Nest], rows: list[Any]) -> int:
     """The row that keeps `rows` from being stacked."""
 
     def clash(some: list[Any]) -> bool:
         try:
-            _stack(collate, some)
+            stack(some)
         except (ValueError, TypeError):
             return True
         return False

@@ -25,6 +25,8 @@ class Place:
     key_parts: tuple[int, ...]  # mixed only if a key is asked for
     file: str | None = None
     locate: Callable[[int], str] = "row {}".format
+    is_json: bool = False
+    outline: str | None = ""  # of JSON values that did not make columns: see `outline_of`
 
 
 class Resolved(NamedTuple):

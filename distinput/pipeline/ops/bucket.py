@@ -86,7 +86,8 @@ class Bucket(SizedGrouping):
         start, number, firsts, resume_at = state or (None, 0, [None] * len(self.batch_sizes), 0)
         widths = [edge - 1 if self.to_boundary else None for edge in self.boundaries] + [None]
         batchers = [
-            Batcher(self.stage, replace(self.collate, width=width), context.meter) for width in widths
+            Batcher(self.stage, replace(self.collate, width=width), context.meter, None, self.shares_json)
+            for width in widths
         ]
         batchers = batchers if self.to_boundary else batchers[:1] * len(batchers)
         buckets: list[_Open | None] = [None] * len(batchers)
@@ -159,7 +160,7 @@ class BatchBySize(SizedGrouping):
         yield from self._windows(context, mark)[1]
 
     def _windows(self, context: Context, mark: Mark | None) -> tuple[SizedCursor, Blocks]:
-        batcher = Batcher(self.stage, self.collate, context.meter)
+        batcher = Batcher(self.stage, self.collate, context.meter, None, self.shares_json)
 
         def group(block: Block, sizes: np.ndarray) -> tuple[Block, np.ndarray]:
             order, bounds = np.argsort(-sizes, kind="stable"), [0]

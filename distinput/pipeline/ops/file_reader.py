@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from distinput.formats.io.files import File
 from distinput.pipeline.core.blocks import Block, Rows, Table
 from distinput.pipeline.core.cursor import Mark
 from distinput.pipeline.core.exchange import Part
+from distinput.pipeline.core.json_batches import outline_of
 from distinput.pipeline.core.node import Context
 from distinput.pipeline.core.origins import Failure, Loss, Place, SourceOrigins, nowhere
 from distinput.pipeline.core.tasks import compact, share_of
@@ -139,14 +141,18 @@ class FileReader:
 
     def _received(self, piece: Piece, parts: Iterator[Part]) -> Iterator[Read]:
         place = self._place(piece)
-        for block, (_, positions, is_records, is_fatal), _ in parts:
+        for block, (_, positions, is_records, is_fatal, outline), _ in parts:
             assert block is not None
-            block.origins = SourceOrigins(place, positions)
+            block.origins = SourceOrigins(
+                place if outline == "" else replace(place, outline=outline), positions
+            )
             yield Read(block, int(positions[0]) if is_records else None, is_fatal)
 
     def _place(self, piece: Piece) -> Place:
         file = self._files[piece.file]
-        return place_of(self._context, piece.file, file.path, partial(self._format.locate, file))
+        place = place_of(self._context, piece.file, file.path, partial(self._format.locate, file))
+        place.is_json = self._format.is_json
+        return place
 
     # In the worker that owns the task
 
@@ -180,7 +186,7 @@ class FileReader:
         def failed(error: Exception, loss: Loss) -> Part:
             cause, position = (error.cause, error.position) if isinstance(error, BadRecord) else (error, None)
             block = Rows([Failure(format.name, cause, place, position, loss)], nowhere(1), failed=True)
-            return Part(block, (number, np.array([position or 0]), False, loss is not Loss.ELEMENT))
+            return Part(block, (number, np.array([position or 0]), False, loss is not Loss.ELEMENT, ""))
 
         try:
             start = format.guess(file, piece.start) if piece.loose_start else piece.start
@@ -190,7 +196,8 @@ class FileReader:
                     block: Block = Table(read.data, range(len(read.positions)), nowhere(0))
                     if isinstance(read.data, list):
                         block = Rows(read.data, nowhere(0), raw=self._ragged is not None, ragged=self._ragged)
-                    yield Part(block, (number, compact(read.positions), True, False))
+                    outline = outline_of(read.data) if format.is_json and isinstance(block, Rows) else ""
+                    yield Part(block, (number, compact(read.positions), True, False, outline))
                 else:
                     yield failed(read, Loss.ELEMENT)
         except Exception as error:

@@ -12,12 +12,15 @@ from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.batches import Batched, Batcher
 from distinput.pipeline.core.blocks import NO_AXIS, Concrete, Rows, Table
-from distinput.pipeline.core.collate import Pad, Stack
+from distinput.pipeline.core.collate import Listed, Pad, Stack
 from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, Mark
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, is_endless, size_if_certain
 from distinput.pipeline.core.origins import Failure, Origins, Resolved, nowhere
+from distinput.pipeline.core.seeds import runs_user_code
 from distinput.pipeline.core.tasks import computed
+from distinput.pipeline.ops.file_source import FileRecords
+from distinput.pipeline.ops.nested import FlatMap
 from distinput.ragged import offsets_of, spans
 from distinput.spec import ArraySpec, zeros_of
 
@@ -36,8 +39,22 @@ class Grouping(Node):
         # Each worker would drop a remainder of its own, and have its own short batches to stack.
         return is_endless(self.input) or not (self.drop_remainder or self.input.batch_axes)
 
+    @cached_property
+    def shares_json(self) -> bool:
+        """See `Batcher`. What an inner dataset reads is not known beforehand."""
+        may_be_json = any(
+            isinstance(node, FlatMap) or (isinstance(node, FileRecords) and node.format.is_json)
+            for node in self.input.walk()
+        )
+        is_deferred = not self.eager and _defers_user_code(self.input)
+        return may_be_json and not is_deferred and not isinstance(self.collate, Listed)
+
     def dropping(self) -> str:
         return ", drop_remainder=True" if self.drop_remainder else ""
+
+
+def _defers_user_code(node: Node) -> bool:
+    return not node.eager and (runs_user_code(node) or any(map(_defers_user_code, node.inputs)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +65,7 @@ class Batch(Grouping):
     def run(self, context: Context, state: State) -> Blocks:
         mark, phase = state or (None, 0)
         cursor = Cursor(self.input, self.upstream(context), mark)
-        batcher = Batcher(self.operation, self.collate, context.meter, self._empty)
+        batcher = Batcher(self.operation, self.collate, context.meter, self._empty, self.shares_json)
         while True:
             cycle = self.sizes[phase:] + self.sizes[:phase]
             need = next(size for size in cycle if size)
