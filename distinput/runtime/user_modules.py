@@ -21,12 +21,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import PurePath
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 from ray import cloudpickle
+
+from distinput.runtime.guards import Guards
 
 _MAIN = ("__main__", "__mp_main__")  # The second is the main script's name in a spawned process.
 _LIBRARIES = tuple(
@@ -54,6 +56,7 @@ class Module(NamedTuple):
     code: bytes  # of its functions by name, marshalled
     data: dict[str, bytes]  # each value's pickle, or the digest of a large one
     large: dict[str, Any]  # references to the large values, which an actor fetches only if its own differ
+    objects: list[str]  # the names of what is not plain data, and so is not sent
 
 
 def describe_all() -> dict[str, Module]:
@@ -96,12 +99,40 @@ def _restore(name: str, before: Module | None) -> None:
         function = _function(module, vars(owner)[attribute])
         if function and place in code and code[place].co_freevars == function.__code__.co_freevars:
             function.__code__ = code[place]
-    for place, data in wanted.data.items() - (before.data.items() if before else set()):
-        class_name, _, attribute = place.rpartition(".")
-        owner = getattr(module, class_name, None) if class_name else module
-        if owner and (attribute not in vars(owner) or _fingerprint(vars(owner)[attribute])[0] != data):
+    new = wanted.data.items() - (before.data.items() if before else set())
+    changes = {place: data for place, data in new if _present(module, place) != data}
+    withheld = _flags(module, wanted) if changes else set()
+    for place, data in changes.items():
+        owner, attribute = _locate(module, place)
+        if owner and attribute not in withheld:
             stored = wanted.large.get(place)
             setattr(owner, attribute, copy.deepcopy(ray.get(stored)) if stored else pickle.loads(data))
+
+
+def _locate(module: ModuleType, place: str) -> tuple[Any, str]:
+    class_name, _, attribute = place.rpartition(".")
+    return getattr(module, class_name, None) if class_name else module, attribute
+
+
+def _present(module: ModuleType, place: str) -> bytes | None:
+    """The fingerprint of what is there: empty if nothing is, and `None` if it is not plain data."""
+    owner, attribute = _locate(module, place)
+    return _fingerprint(vars(owner)[attribute])[0] if owner and attribute in vars(owner) else b""
+
+
+def _flags(module: ModuleType, wanted: Module) -> set[str]:
+    """The plain data by which the module would take this process for one in which it has been set up."""
+    missing = [place for place in wanted.objects if _present(module, place) is not None]
+    names = (frozenset(place.rpartition(".")[2] for place in each) for each in (wanted.data, missing))
+    return _flags_among(module, *names)
+
+
+@functools.lru_cache(64)  # Jobs may take turns at every step.
+def _flags_among(module: ModuleType, plain: frozenset[str], missing: frozenset[str]) -> set[str]:
+    try:
+        return Guards(inspect.getsource(module)).to_withhold(plain, missing)
+    except (OSError, SyntaxError):  # The file is empty, or is being edited.
+        return set()
 
 
 class _Finder:
@@ -174,8 +205,15 @@ class _Digest:
 
 def _fingerprint(value: Any) -> tuple[bytes | None, bool]:
     """The pickle of a value that is plain data through and through, or its digest, and whether it is that."""
-    if callable(value):
+    if callable(value) or type(value) is ModuleType:
         return None, False
+    if type(value) in (
+        int,
+        float,
+        bool,
+        NoneType,
+    ):  # Most are, and a pickler of our own takes longer to make.
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL), False
     try:
         _PlainPickler(digest := _Digest(), pickle.HIGHEST_PROTOCOL).dump(value)
     except Exception:  # Whatever stops it, the actor keeps the value that its own import made.
@@ -187,7 +225,7 @@ def _fingerprint(value: Any) -> tuple[bytes | None, bool]:
 def _describe(name: str, module: ModuleType) -> Module:
     if name not in _versions or _versions[name][0] is not module.__spec__:
         _versions[name] = module.__spec__, secrets.token_hex(8)
-    code, data, large = {}, {}, {}
+    code, data, large, objects = {}, {}, {}, []
     # Code that an import hook has rewritten, as pytest's does, would not run without that hook.
     is_as_written = type(module.__spec__ and module.__spec__.loader) in (SourceFileLoader, _Loader)
     for place, (owner, attribute) in _places(module).items():
@@ -198,11 +236,12 @@ def _describe(name: str, module: ModuleType) -> Module:
             fingerprint, is_large = _fingerprint(value)
             if fingerprint:
                 data[place] = fingerprint
+            else:
+                objects.append(place)
             if is_large:
                 large[place] = ray.put(value)
     # Later versions of marshal vary with reference counts, and modules are compared.
-    # Later versions of marshal vary with reference counts, and modules are compared.
-    return Module(_versions[name][1], marshal.dumps(code, 2), data, large)
+    return Module(_versions[name][1], marshal.dumps(code, 2), data, large, objects)
 
 
 def _places(module: ModuleType) -> dict[str, tuple[Any, str]]:
@@ -229,13 +268,12 @@ def _function(module: ModuleType, value: Any) -> FunctionType | None:
 def _is_own(name: str, module: Any) -> bool:
     """Not the main script, whose functions are pickled with their code and the globals that they use."""
     file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return (
-        isinstance(file, str)
-        and file.endswith(".py")
-        and module.__name__ == name
-        and name not in _MAIN
-        and (not is_library(file))
-    )
+    return type(file) is str and _is_own_file(file) and module.__name__ == name and name not in _MAIN
+
+
+@functools.cache  # A program has thousands of modules, and each distribute asks about all.
+def _is_own_file(path: str) -> bool:
+    return path.endswith(".py") and not is_library(path)
 
 
 def is_library(path: str) -> bool:

@@ -45,8 +45,8 @@ def write_module(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     name = f"user_{tmp_path.name}"
 
-    def write(version):
-        (tmp_path / f"{name}.py").write_text(textwrap.dedent(MODULE).replace("VERSION", version))
+    def write(version, source=MODULE):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source).replace("VERSION", version))
         importlib.invalidate_caches()
         return importlib.import_module(name)
 
@@ -80,6 +80,28 @@ def test_plain_data_in_the_users_modules(strategy, write_module):
     assert in_worker(strategy, lambda x: importlib.import_module(name).look(x)) == expected
     module.size = 224
     assert in_worker(strategy, module.look) == module.look(0)
+
+
+LAZY = """
+    import threading
+
+    size, _is_loaded, _model, _labels = 224, False, None, []
+
+    def look(_):
+        global _is_loaded, _model
+        if not _is_loaded:
+            _labels.append("cat")
+            _model, _is_loaded = threading.Lock(), True
+        return repr((size, _model.locked(), _labels))
+"""
+
+
+def test_a_module_that_the_caller_has_set_up_sets_itself_up_in_a_worker(strategy, write_module):
+    module = write_module("one", LAZY)
+    module.size = 384
+    expected = module.look(0)
+    assert in_worker(strategy, module.look) == in_worker(strategy, module.look) == expected
+    assert strategy.run(lambda: module.look(0)).values == (expected,)
 
 
 def test_a_large_global_is_not_in_the_settings_and_arrives_writable(strategy, write_module):
