@@ -11,6 +11,7 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice, product
 from pathlib import Path
@@ -388,6 +389,28 @@ def test_a_stuck_function_is_named_and_nothing_is_lost(impatient, tmp_path):
             steps.extend(iterator)
         (tmp_path / "gate").touch()
         assert sorted(rows([*steps, *retried(iterator)])) == list(range(84))
+
+
+def test_a_function_that_holds_up_other_datasets_is_named(impatient, tmp_path):
+    def wait_for_gate(x):
+        (tmp_path / "entered").touch()
+        while not (tmp_path / "gate").exists():
+            time.sleep(0.01)
+        return x
+
+    innocent, blamed = Dataset.range(4).map(abs).batch(2), r"in map\(wait_for_gate\) of another dataset"
+    stuck = impatient.distribute_dataset(Dataset.range(1).map(wait_for_gate).batch(2))
+    with stuck, impatient.distribute_dataset(innocent) as other, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(list, retried(iter(stuck)))
+        try:
+            eventually((tmp_path / "entered").exists)
+            steps = iter(other)
+            for stalled in [pool.submit(next, steps), pool.submit(impatient.distribute_dataset, innocent)]:
+                with pytest.raises(di.StallError, match=blamed):
+                    stalled.result()
+        finally:
+            (tmp_path / "gate").touch()
+        assert rows(retried(steps)) == [0, 1, 2, 3] and rows(waiting.result()) == [0]
 
 
 def test_a_replica_that_stopped_reading_is_named(impatient):

@@ -4,8 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from distinput.runtime.settings import Settings
+
+
+class HeldUp(Exception):
+    """The lock did not come free in time. The arguments are the job and the thread that hold it."""
 
 
 class UserCodeLock:
@@ -19,15 +24,15 @@ class UserCodeLock:
         self._changed = threading.Condition()
         self._queue: deque[tuple[str, int]] = deque()  # each job and thread; the first holds the lock
 
-    @property
-    def holder(self) -> str | None:
+    def ahead_of(self, job: str) -> tuple[str, int] | None:
+        """The job and thread that hold the lock, if `job` is waiting for it."""
         with self._changed:
-            return self._queue[0][0] if self._queue else None
+            return self._queue[0] if any(each == job for each, _ in islice(self._queue, 1, None)) else None
 
     @contextmanager
-    def held(self, job: str) -> Iterator[None]:
+    def held(self, job: str, timeout: float | None = None) -> Iterator[None]:
         try:
-            self._acquire(job)
+            self._acquire(job, timeout)
             yield
         finally:
             self._release(job)
@@ -49,11 +54,14 @@ class UserCodeLock:
                 self._queue.popleft()
                 self._changed.notify_all()
 
-    def _acquire(self, job: str) -> None:
+    def _acquire(self, job: str, timeout: float | None = None) -> None:
         ticket = job, threading.get_ident()
         with self._changed:
             self._queue.append(ticket)
-            self._changed.wait_for(lambda: ticket not in self._queue or self._queue[0] == ticket)
+            if not self._changed.wait_for(
+                lambda: ticket not in self._queue or self._queue[0] == ticket, timeout
+            ):
+                raise HeldUp(*self._queue[0])
         if settings := self.settings.get(job):
             settings.apply()
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from distinput.errors import DataError, DistinputError
+from distinput.errors import DataError, DistinputError, StallError
 from distinput.nest import Nest
 from distinput.pipeline import progress, resume
 from distinput.pipeline.core import node
@@ -30,7 +30,7 @@ from distinput.runtime.actors.building import Builder, Built
 from distinput.runtime.actors.heap import keep_freed_memory
 from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.shard import Shard
-from distinput.runtime.actors.user_code import UserCodeLock
+from distinput.runtime.actors.user_code import HeldUp, UserCodeLock
 from distinput.runtime.actors.waiting import RayHost
 from distinput.runtime.metrics import Gauges
 from distinput.runtime.protocol.messages import POLL_SECONDS, Job, Pull, Pulled, Region
@@ -47,6 +47,7 @@ from distinput.sharding.timetable import Layout
 from distinput.threads import in_thread
 
 _CHUNK_BYTES = 32 << 20
+_PATIENCE = 0.9  # of the timeout: a call that another job holds up says so before its caller gives up
 
 
 class WorkerStatus(NamedTuple):
@@ -65,6 +66,7 @@ class Installed:
     peers: Peers
     gauges: Gauges
     shards: dict[tuple[int, int], Shard] = field(default_factory=dict)
+    stage: str = ""  # of the user code that last ran outside a shard
     # Kept from epoch to epoch, with what their caches hold and what their pace has learnt.
     dealers: dict[int, tuple[Any, Node, Pace]] = field(default_factory=dict)
     # The last answer of each kind that runs user code, with its question. Every rank may ask the same.
@@ -95,14 +97,14 @@ class InputWorker(Restartable[Installed]):
         """Import what the recipe needs, which may be slow without being stuck."""
         await self._install_once(job.id, partial(self._install, job, stored, None))
         builder = self._jobs[job.id].builder
-        await self._as_user(job.id, lambda: builder.recipe)
+        await self._as_user(job.id, "the imports", lambda: builder.recipe)
 
     async def install(self, job: Job, stored: list[Any]) -> Built | None:
         await self._install_once(job.id, partial(self._install, job, stored, None))
         builder = self._jobs[job.id].builder
         if job.layout.method is Method.FUNCTION:
-            return await self._as_user(job.id, builder.describe)
-        await self._as_user(job.id, builder.build)
+            return await self._as_user(job.id, "the building", builder.describe)
+        await self._as_user(job.id, "the imports", builder.build)
         return None
 
     async def remove(self, job: str) -> None:
@@ -156,12 +158,20 @@ class InputWorker(Restartable[Installed]):
     async def status(self, job: str) -> WorkerStatus:
         installed = await self._job(job)
         installed.gauges.record_worker(status := _status(installed))
-        if (holder := self._jobs.get(self._user_code.holder or job)) and holder is not installed:
-            stage = next(filter(None, _status(holder).stages.values()), "the pipeline")
-            return status._replace(
-                stages=dict.fromkeys(status.stages, f"{stage} of another dataset"), file=None
-            )
-        return status
+        if (holder := self._user_code.ahead_of(job)) is None:
+            return status
+        stages: dict[int, str | None] = dict.fromkeys(status.stages, self._culprit(job, *holder))
+        return status._replace(stages=stages, file=status.file if holder[0] == job else None)
+
+    def _culprit(self, job: str, holder: str, thread: int) -> str:
+        """The stage of the thread that keeps `job` out of the user's code."""
+        stage = None
+        if installed := self._jobs.get(holder):
+            meters = [
+                shard.meter for shard in list(installed.shards.values()) if shard.thread.ident == thread
+            ]
+            stage = meters[0].current if meters else installed.stage
+        return f"{stage or 'the pipeline'} of {'this' if holder == job else 'another'} dataset"
 
     async def _install(self, job: Job, stored: list[Any], built: Built | None) -> None:
         settings = self._user_code.settings[job.id] = await stored[0]
@@ -186,13 +196,21 @@ class InputWorker(Restartable[Installed]):
             self._stopped, has_ended = running, False
         self._collector = None
 
-    def _as_user(self, job: str, fn: Callable[[], Any]) -> asyncio.Future[Any]:
-        """Run user code, which may never return, beside the event loop."""
+    def _as_user(
+        self, job: str, stage: str, fn: Callable[[], Any], waits: bool = False
+    ) -> asyncio.Future[Any]:
+        """Run user code, which may never return, beside the event loop. It `waits` for its turn for ever."""
+
+        installed = self._jobs[job]
 
         def guarded() -> Any:
             try:
-                with self._user_code.held(job):
+                with self._user_code.held(job, None if waits else _PATIENCE * self._client.timeout):
+                    installed.stage = stage
                     return fn()
+            except HeldUp as error:
+                culprit = self._culprit(job, *error.args)
+                raise StallError(f"Waited for worker {self._number}, which is in {culprit}.") from None
             except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # A loop cannot pass these on.
                 raise DataError(f"A worker was stopped by {error!r}.\n\n{traceback.format_exc()}") from None
 
@@ -213,7 +231,9 @@ class InputWorker(Restartable[Installed]):
 
         asked, answer = installed.answers.get(kind, (None, None))
         if answer is None or asked != question or (answer.done() and answer.exception()):
-            installed.answers[kind] = question, self._as_user(installed.job.id, work)
+            # A reader's thread may be asking, for which a stall would be final.
+            answer = self._as_user(installed.job.id, "the first element", work, waits=True)
+            installed.answers[kind] = question, answer
         return installed.answers[kind][1]
 
     def _make_dealer(
