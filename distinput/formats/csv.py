@@ -27,6 +27,7 @@ MAX_BAD_SAMPLE_ROWS = 100
 MAX_KEPT_HEADERS = 256
 _DELIMITERS = ",;\t|"
 _TITLE_HINT = "If a title is above the header, pass skip_lines=."
+_NAMES_HINT = "To name the columns yourself, pass header=[names] and skip_lines=1."
 _HEADER_HINT = "If the file has no header, pass header=False or header=[names]."
 
 
@@ -39,8 +40,8 @@ class Header(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
-        """Without the empty name that a delimiter at the end of each line makes."""
-        return self.names if self.names[-1] else self.names[:-1]
+        """Without the empty names at the end, which a spreadsheet's unused columns make."""
+        return self.names[: max((at + 1 for at, name in enumerate(self.names) if name), default=0)]
 
 
 class CsvFormat(TableFormat, LineFormat):
@@ -77,6 +78,7 @@ class CsvFormat(TableFormat, LineFormat):
         self.aligns_exactly = quote is None
         # Whoever names a column has seen the header.
         self._doubts_header = header is None and not (self.columns or self.dtypes or self.fill)
+        self._doubts_quotes = False
         self._has_quoted_lines = False
         self._inferred: dict[str, pa.DataType] = {}
         self._headers: dict[File, Header | None] = {}  # each range of a file needs its header
@@ -97,6 +99,8 @@ class CsvFormat(TableFormat, LineFormat):
         for first in files:
             with self._blaming(first):
                 self.delimiter = self.delimiter or self._guess_delimiter(first)
+                # A file of one column has only its name to show that it is tab-separated.
+                self._doubts_quotes = not self.trust_quotes and (self.delimiter == "\t" or _is_tsv(first))
                 if self.delimiter and (header := self._header(first)):
                     self._infer_schema(header, spread(files))
                     return
@@ -258,8 +262,8 @@ class CsvFormat(TableFormat, LineFormat):
         if repeated := [name for name in dict.fromkeys(expected) if found.count(name) > 1]:
             raise BadRecord(
                 position,
-                f"More than one column is named {' or '.join(map(repr, repeated))}. To name the columns "
-                f"yourself, pass header=[names] and skip_lines=1. {_HEADER_HINT}",
+                f"More than one column is named {' or '.join(map(repr, repeated))}. "
+                f"{_NAMES_HINT} {_HEADER_HINT}",
             )
         if self.columns is None and (extra := [name for name in found if name not in expected]):
             raise BadRecord(
@@ -269,18 +273,11 @@ class CsvFormat(TableFormat, LineFormat):
 
     def _infer_schema(self, header: Header, files: list[File]) -> None:
         names = self.columns or header.columns
-        if self.columns is None and "" in names and header.names.count("") > (names[0] == ""):
-            raise BadRecord(
-                header.position,
-                f"A column has no name in {header.names}. {_TITLE_HINT} To name the columns yourself, "
-                "pass header=[names], and skip_lines=1 if they have names.",
-            )
+        if self.columns is None and (not names or "" in names[1:]):
+            cause = f"A column has no name in {header.names}. {_TITLE_HINT} {_NAMES_HINT}"
+            raise BadRecord(header.position, cause)
         self._check_columns(header.columns, names, header.position)
-        samples = for_each_file(
-            lambda file: list(self._sample(file, names, SAMPLE_BYTES // len(files))), files
-        )
-        empty = pa.table(dict.fromkeys(names, pa.array([], pa.string())))
-        sample = pa.concat_tables([empty, *chain.from_iterable(samples)])
+        sample = self._sample_all(files, names)
         columns = {name: csv_cells.Sample(sample[name]) for name in names if name not in self.dtypes}
         if self._doubts_header and csv_cells.looks_like_data(columns):
             raise BadRecord(
@@ -300,8 +297,21 @@ class CsvFormat(TableFormat, LineFormat):
             large={name for name, column in columns.items() if column.is_large},
         )
 
-    def _sample(self, file: File, names: list[str], budget: int) -> Iterator[pa.Table]:
-        """The first rows, as text. Damage is reported when the file is read."""
+    def _sample_all(self, files: list[File], names: list[str]) -> pa.Table:
+        """Bad rows are reported when they are read, unless no row is good: then an argument is wrong."""
+        budget = SAMPLE_BYTES // len(files)
+        samples = for_each_file(
+            lambda file: [(file, part) for part in self._sample(file, names, budget)], files
+        )
+        found = list(chain.from_iterable(samples))
+        tables = [part for _, part in found if not isinstance(part, BadRecord)]
+        if found and not tables:
+            with self._blaming(found[0][0]):
+                raise found[0][1]
+        return pa.concat_tables([pa.table(dict.fromkeys(names, pa.array([], pa.string()))), *tables])
+
+    def _sample(self, file: File, names: list[str], budget: int) -> Iterator[pa.Table | BadRecord]:
+        """The first rows, as text."""
         bad_rows = 0
         with self._blaming(file), suppress_damage():
             if header := self._header(file):
@@ -312,10 +322,12 @@ class CsvFormat(TableFormat, LineFormat):
                     for part in isolate(partial(self._cells, header, names, chunk), chunk.positions):
                         if isinstance(part, Records):
                             yield part.data
-                        elif self.delimiter == "\t" and not self.trust_quotes and QUOTE_HINT in part.cause:
+                        elif self._doubts_quotes and QUOTE_HINT in part.cause:
                             raise Misread(part.position, part.cause)
                         elif (bad_rows := bad_rows + 1) > MAX_BAD_SAMPLE_ROWS:
                             return
+                        else:
+                            yield part
                     if chunk.offset + len(chunk.data) >= budget:
                         return
 
@@ -331,14 +343,15 @@ class CsvFormat(TableFormat, LineFormat):
         data = chunk.joined(first, stop)
         if self._has_quotes(data) or b"\r" in data:
             Quotes(data, self.delimiter, self.quote).check()
-        if self.delimiter == "\t" and not self.trust_quotes and data.count(b"\n", 0, -1) >= stop - first:
+        if self._doubts_quotes and data.count(b"\n", 0, -1) >= stop - first:
             for row in range(first, stop):
                 _check_not_joined(chunk.joined(row, row + 1), len(header.names))
         if len(header.names) > 1 and header.text and header.text in data:
             rows = (chunk.joined(row, row + 1).removeprefix(codecs.BOM_UTF8) for row in range(first, stop))
             if any(row.rstrip(b"\r\n") == header.text for row in rows):
                 raise ValueError("The row repeats the header.")
-        unnamed = [""] if self.columns is None and not header.names[-1] else []
+        blanks = [f"\0{at}" for at in range(len(header.columns), len(header.names))]  # names that none has
+        unnamed = blanks if self.columns is None else []
         options = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names + unnamed, pa.string()),
             include_columns=names + unnamed,
@@ -347,17 +360,17 @@ class CsvFormat(TableFormat, LineFormat):
             quoted_strings_can_be_null=False,
         )
         try:
-            table = self._arrow_table(data, header.names, options)
+            table = self._arrow_table(data, header.columns + blanks, options)
         except pa.ArrowInvalid:
             if stop - first > 1:
                 raise
             decode(data)
             raise ValueError(
                 f"The row has {len(self._split(data))} fields and the header {len(header.names)}, "
-                f"split at {self.delimiter!r}. {_TITLE_HINT}"
+                f"split at {self.delimiter!r}. {_TITLE_HINT} {_NAMES_HINT}"
             ) from None
-        if unnamed and any(table.column(len(names)).unique().to_pylist()):
-            raise ValueError(f"The row has a value in the last column, which has no name. {_TITLE_HINT}")
+        if any(any(table[name].unique().to_pylist()) for name in unnamed):
+            raise ValueError(f"The row has a value in a column that has no name. {_TITLE_HINT} {_NAMES_HINT}")
         table = table.select(range(len(names)))
         for name in header.padded.intersection(names):
             table = table.set_column(names.index(name), name, csv_cells.trimmed(table[name]))
@@ -376,6 +389,10 @@ class CsvFormat(TableFormat, LineFormat):
             ),
             options,
         )
+
+
+def _is_tsv(file: File) -> bool:
+    return "tsv" in file.path.lower().rpartition("/")[2].split(".")[1:]
 
 
 def _check_mark(argument: str, mark: Any) -> str | None:

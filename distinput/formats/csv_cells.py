@@ -63,8 +63,11 @@ class Sample:
             return True
         if any(_all_match(self._values, form) for form in _MADE_FORMS) and len(self._values):
             return False
-        # Where every label recurs, so would that of a first row.
-        return False if self._counts.sum() >= _FEW_CELLS and self._counts.min() > 1 else None
+        if self._counts.sum() < _FEW_CELLS:
+            return None
+        # Where every label recurs, so would that of a first row. Nor would it be the only prose.
+        is_odd = any(not _matches(self._values, form).any() for form in _forms_of(cell, _PROSE_FORMS))
+        return False if is_odd or self._counts.min() > 1 else None
 
     def _has_label(self, cell: str) -> bool:
         """A list of words may well have the word that heads it, so a rare one counts only among labels."""
@@ -73,7 +76,7 @@ class Sample:
         return bool(count > (0 if are_labels else _LIKE_SHARE * total))
 
     def _has_form_of(self, cell: str) -> bool:
-        forms = [form for form in (*_PROSE_FORMS, *_MADE_FORMS) if _all_match(pa.array([cell]), form)]
+        forms = _forms_of(cell, _PROSE_FORMS + _MADE_FORMS)
         forms += [rf".*\{suffix}" for suffix in re.findall(r"\.[a-zA-Z0-9]{2,4}$", cell)]  # a file name
         forms += [f"{folder}.*" for folder in re.findall(r"^[a-zA-Z0-9_]*/", cell)]  # a path
         if any(_matches(self._values, form).sum() > len(self._values) / 2 for form in forms):
@@ -210,6 +213,10 @@ def trimmed(cells: pa.Array, nulls: pa.Array = _NULLS[:1]) -> pa.Array:
 def _has_leading_zero(cells: pa.Array) -> bool:
     suspects = cells.filter(pc.starts_with(cells, "0"))
     return len(suspects) > 0 and pc.max(pc.binary_length(suspects)).as_py() > 1
+
+
+def _forms_of(cell: str, forms: tuple[str, ...]) -> list[str]:
+    return [form for form in forms if _all_match(pa.array([cell]), form)]
 
 
 def _matches(values: pa.Array, pattern: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from distinput.formats.lines import NEWLINE, line_ends
 
 RETURN = ord("\r")
 QUOTE_HINT = "If quotation marks are only text, pass quote=None."
+_BACKSLASH_HINT = "A backslash escapes nothing: in Spark, write the file with escape='\"'."
 
 
 class Quotes:
@@ -49,18 +50,22 @@ class Quotes:
     def check(self) -> None:
         """Refuse what Arrow would read in a way that the writer may not have meant."""
         if self._leaves_open[-1]:
-            raise ValueError(f"A quoted field is never closed. {QUOTE_HINT}")
+            raise ValueError(f"A quoted field is never closed. {self._hint()}")
         closes = np.where(self._lengths % 2, True, self._starts_field)
         closes &= self._is_quoted(self._runs) == self._lengths % 2
         if not self._separates((self._runs + self._lengths)[closes]).all():
             raise ValueError(
-                f"Text follows a closing quote. Inside a quoted field, write a quote twice. {QUOTE_HINT}"
+                f"Text follows a closing quote. Inside a quoted field, write a quote twice. {self._hint()}"
             )
         if b"\r" in self._data:
             returns = np.flatnonzero(self._bytes[:-1] == RETURN)
             following = self._bytes[returns + 1]
             if not self._is_quoted(returns[(following != NEWLINE) & (following != RETURN)]).all():
                 raise ValueError(r"A \r stands alone outside quotes. Lines must end with \n or \r\n.")
+
+    def _hint(self) -> str:
+        is_escaped = (self._bytes[self._runs[self._runs > 0] - 1] == ord("\\")).any()
+        return f"{_BACKSLASH_HINT} {QUOTE_HINT}" if is_escaped else QUOTE_HINT
 
     def _is_quoted(self, offsets: np.ndarray) -> np.ndarray:
         before = np.searchsorted(self._odd_runs, offsets) - 1

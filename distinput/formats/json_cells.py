@@ -5,6 +5,7 @@ A value that does not fit its column stays as it was parsed, unless `dtypes` sta
 
 import copy
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
@@ -19,6 +20,7 @@ from distinput.formats.arrow import ANY, columns_of, fill_scalar, is_list, is_se
 from distinput.formats.base import MAX_EXACT_FLOAT
 from distinput.nest import unzip
 
+_SURROGATE = re.compile("[\ud800-\udfff]")  # Arrow cannot name a column so, and it is kept as a late key is.
 _FAMILIES = {bool: pa.bool_(), str: pa.string(), int: "number", float: "number", list: "list", dict: "object"}
 
 
@@ -34,7 +36,8 @@ class TypeChooser:
     def keys(self, objects: list[dict[str, Any]], prefix: str = "") -> list[str]:
         """The keys that were seen, and those that `dtypes` adds at this depth."""
         stated = (name.removeprefix(prefix) for name in self._dtypes if name.startswith(prefix))
-        return list(dict.fromkeys(chain(*objects, (key for key in stated if "." not in key))))
+        keys = dict.fromkeys(chain(*objects, (key for key in stated if "." not in key)))
+        return [key for key in keys if not _SURROGATE.search(key)]
 
     def choose(self, name: str, values: list[Any], in_list: bool = False) -> pa.DataType:
         stated, fill = self._dtypes.get(name), self._fill.get(name)

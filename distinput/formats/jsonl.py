@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -142,6 +143,8 @@ class JsonlFormat(TableFormat, LineFormat):
         keys = chooser.keys(rows)
         needed = [name for name in self.columns or () if name not in self.dtypes and name not in self.fill]
         if missing := [name for name in needed if name not in keys]:
+            if nested := [name for name in missing if name.partition(".")[0] in keys]:
+                raise BadRecord(0, f"columns= names whole keys, not {nested}. Pick their parts in a map.")
             raise BadRecord(0, _lacking(missing, keys))
         # A key that some lines lack may well be absent from the first lines of a file.
         self._required = [
@@ -237,12 +240,11 @@ def _parse_lines(chunk: Chunk) -> list[Any]:
     """Each line's value, or a `ValueError` that says why it has none."""
     values: list[Any] = []
     for start, end in zip(chunk.starts.tolist(), chunk.ends.tolist(), strict=True):
-        try:
-            values.append(json.loads(decode(chunk.data[start:end])))
+        try:  # Files that were joined with `cat` keep their byte-order marks.
+            values.append(json.loads(decode(chunk.data[start:end].removeprefix(BOM_UTF8))))
         except json.JSONDecodeError as error:
-            values.append(
-                ValueError(f"The line is not one JSON value: {error.msg} at column {error.pos + 1}.")
-            )
+            cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+            values.append(ValueError(f"The line is not one JSON value: {cause}."))
         except RecursionError:
             values.append(ValueError("The line is nested too deeply."))
         except ValueError as error:

@@ -79,7 +79,7 @@ def unify(schemas: Sequence[tuple[str, Mapping[str, pa.DataType]]]) -> dict[str,
             first = first_paths.setdefault(name, path)
             try:
                 if known != kind:
-                    pair = [pa.schema({name: known}), pa.schema({name: kind})]
+                    pair = [pa.schema({name: _beside(*each)}) for each in ((known, kind), (kind, known))]
                     unified[name] = pa.unify_schemas(pair, promote_options="permissive").types[0]
             except pa.ArrowException:
                 conflicts.setdefault(name, f"{name!r} is {known} in {first}, but {kind} in {path}")
@@ -89,6 +89,11 @@ def unify(schemas: Sequence[tuple[str, Mapping[str, pa.DataType]]]) -> dict[str,
             "out with columns=, or read the files as separate datasets and convert it in a map."
         )
     return unified
+
+
+def _beside(kind: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Arrow unifies an integer and a decimal with a digit too few for its own cast."""
+    return pa.decimal128(20, 0) if types.is_integer(kind) and types.is_decimal(other) else kind
 
 
 def absent(name: str, kind: pa.DataType, found: pa.DataType | None) -> Iterator[tuple[str, pa.DataType]]:

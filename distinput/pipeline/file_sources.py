@@ -7,6 +7,7 @@ from typing import Any, Self
 from distinput.errors import check_int
 from distinput.formats.base import Format
 from distinput.formats.io.files import Listing, find_files, list_files
+from distinput.formats.kinds import check_no_pointer
 from distinput.formats.tokens import token_files
 from distinput.pipeline.core.node import Node
 from distinput.pipeline.ops.file_source import FileRecords, Files
@@ -25,6 +26,7 @@ class FileSources:
         """The rows of a local `.npy` file, memory-mapped."""
         if "://" in str(path).removeprefix("file://") or len(files := find_files(path, None)) > 1:
             raise ValueError("from_npy maps one local file. Join several with concatenate.")
+        check_no_pointer(Npy.name, files)
         source = Npy(files)
         if not source.array.ndim:
             raise ValueError(f"{files[0].path} holds a scalar, which has no rows.")
@@ -62,6 +64,7 @@ class FileSources:
         if not isinstance(labels, bool):
             raise TypeError(f"labels must be True or False, not {type(labels).__name__}.")
         found = _find(WholeFiles.name, files, None, storage_options, cache_dir, cache_bytes).files
+        check_no_pointer(WholeFiles.name, found)
         return cls(WholeFiles.labelled(found) if labels else WholeFiles(found, None))
 
     @classmethod

@@ -54,6 +54,7 @@ def short_sample(monkeypatch):
         (CLEAN.replace(",", ":"), {"delimiter": ":"}),
         (CLEAN.rstrip(), {}),
         (CLEAN.replace("\n", ",\n"), {}),
+        (CLEAN.replace("\n", ",,,\r\n"), {}),
         ("\n" + CLEAN.replace("\n", "\n\n,,\n  \n"), {}),
         ('"id","name","score"\n"1","ann","0.5"\n"2","bob","2"', {}),
         ("id, name, score\n1, ann, 0.5\n2, bob, 2\n", {}),
@@ -72,7 +73,7 @@ def test_files_as_people_save_them(content, options):
     [
         ("Report\n" + CLEAN, "skip_lines"),
         ("Report\n\n" + CLEAN.replace(",", ";"), "skip_lines"),
-        ("Report,,\n" + CLEAN, "skip_lines"),
+        ("Report,,2024\n" + CLEAN, "skip_lines"),
         ("1.5,2\n3,4\n", "looks like a row"),
         ("5.5,red\n4.5,blue\n", "looks like a row"),
         ("ann,0,1\nbob,3,1\n", "looks like a row"),
@@ -183,6 +184,7 @@ def test_a_file_of_words_is_read_with_a_header_and_refused_without(header, row):
     [
         ("Timestamp,What did you like most?", "1/2/2024 9:00,I liked the {0} most."),
         ("Would you come again?,What did you like most?", "yes,I liked the {0} most."),
+        ("What is your name?,What did you like most?", "{0},I liked the {0} most."),
         ("baka,meaning", "{0},{0}"),
     ],
 )
@@ -246,6 +248,13 @@ def test_quotation_marks_in_a_tsv_never_join_rows_silently(cells):
         assert [row["text"] for row in check_cuts(form, file, range(file.size))] == cells
 
 
+def test_quotation_marks_join_no_rows_of_a_tsv_with_one_column():
+    with saved('text\n"Wait.\nStay."\n', "data.tsv") as path:
+        with pytest.raises(DataError, match="quote=None"):
+            prepared(CsvFormat(), path)
+        assert values(CsvFormat(quote=None), path) == [{"text": '"Wait.'}, {"text": 'Stay."'}]
+
+
 def test_quoted_lines_in_a_tsv():
     assert values_in(CsvFormat(), 'n\ttext\n1\t"a\nb"\n') == [{"n": 1, "text": "a\nb"}]
     assert values_in(CsvFormat(trust_quotes=True), 'n\ttext\n1\t"a\n\tb"\n') == [{"n": 1, "text": "a\n\tb"}]
@@ -286,7 +295,26 @@ def test_a_rare_word_among_numbers_is_a_bad_row():
 
 def test_a_column_without_a_name_is_never_dropped_silently():
     assert values_in(CsvFormat(), ",x\n0,a\n") == [{"": 0, "x": "a"}]
-    assert "skip_lines" in values_in(CsvFormat(), "Report,\nx,y\n")[0].cause
+    good, bad = values_in(CsvFormat(), "x,,\na,,\nb,,note\n")
+    assert good == {"x": "a"} and "has no name" in bad.cause
+
+
+@pytest.mark.parametrize(
+    ("content", "cause", "options"),
+    [
+        ("Report,,\n" + CLEAN, "skip_lines=", {"skip_lines": 1}),
+        ("sep=,\n" + CLEAN, "skip_lines=", {"skip_lines": 1}),
+        (CLEAN.removeprefix("id,"), r"header=\[names\]", {"header": list(ROWS[0]), "skip_lines": 1}),
+    ],
+)
+def test_a_file_without_a_good_row_is_refused_with_advice_that_works(content, cause, options):
+    with saved(content) as path, pytest.raises(DataError, match=f"line 2: .*{cause}"):
+        prepared(CsvFormat(), path)
+    assert values_in(CsvFormat(**options), content) == ROWS
+
+
+def test_sparks_escaped_quotes_are_named():
+    assert "in Spark" in values_in(CsvFormat(), 'n,text\n1,a\n2,"say \\"hi\\" now"\n')[1].cause
 
 
 def test_an_unclosed_quote_is_reported():
@@ -350,6 +378,7 @@ def test_any_cut_gives_what_was_written(rows, cuts, block):
 @quick
 @given(st.text('aa,,""\n\n\r\0\ufeff', max_size=50), st.lists(st.integers(0, 50), max_size=4))
 def test_any_text_is_cut_consistently_and_read_as_python_reads_it(body, cuts):
+    body = "a,a\n" + body  # A file without a good row is refused.
     with saved("x,y\n" + body) as path, pytest.MonkeyPatch.context() as patch:
         form, (file,) = prepared(CsvFormat(delimiter=",", header=True), path)
         patch.setattr(csv_format, "PROBE_BYTES", 1)
@@ -385,9 +414,9 @@ def test_a_cut_in_a_long_field_that_was_not_sampled_is_reported(monkeypatch):
 
 
 @quick
-@given(st.text('aa,,""\n\n', max_size=40), st.integers(4, 44))
+@given(st.text('aa,,""\n\n', max_size=40), st.integers(4, 48))
 def test_a_range_that_ends_cleanly_ended_at_a_true_boundary(body, byte):
-    with saved("x,y\n" + body) as path:
+    with saved("x,y\na,a\n" + body) as path:
         form, (file,) = prepared(CsvFormat(delimiter=",", header=True), path)
         whole, stop = comparable(records(form, file)), LineFormat.align(form, file, byte)
         try:

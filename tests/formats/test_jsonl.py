@@ -49,6 +49,7 @@ CLEAN = dumped(ROWS)
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.rstrip(),
+        "".join("\ufeff" + dumped([row]) for row in ROWS),
         CLEAN.replace("\n", "\r"),
         json.dumps(ROWS),
         "\ufeff\n " + json.dumps(ROWS, indent=2).replace("\n", "\r\n") + "\n\n",
@@ -139,6 +140,16 @@ def test_a_late_type_or_key_is_kept(columns, early, late):
     with saved(dumped({"x": cell, "y": 0} for cell in (early, late, early))) as path:
         form, file = prepared_on_first_line(JsonlFormat(columns), path)
         assert [row["x"] for _, row in records(form, file)] == [early, late, early]
+
+
+def test_half_an_emoji_in_a_key():
+    rows = [{"a": 1, "\ud83d": 2}]
+    assert values_in(JsonlFormat(), dumped(rows)) == rows
+
+
+def test_columns_cannot_name_a_part():
+    with pytest.raises(DataError, match=r"whole keys, not \['meta.ok'\]"):
+        values_in(JsonlFormat(["meta.ok"]), CLEAN)
 
 
 def test_a_late_column_is_kept_where_it_shows():

@@ -7,6 +7,7 @@ import pytest
 from reading import values
 from record_files import tar_of
 
+from distinput import Dataset
 from distinput.errors import DataError
 from distinput.formats.base import Misread
 from distinput.formats.csv import CsvFormat
@@ -30,6 +31,13 @@ def test_a_git_lfs_pointer_is_called_one(tmp_path, form, name):
         values(form(), tmp_path / name)
 
 
+@pytest.mark.parametrize("source", [Dataset.from_files, Dataset.from_npy])
+def test_a_git_lfs_pointer_is_no_whole_file(tmp_path, source):
+    (tmp_path / "data").write_bytes(POINTER)
+    with pytest.raises(DataError, match="git lfs pull"):
+        source(tmp_path / "data")
+
+
 @pytest.mark.parametrize("form", LINES)
 @pytest.mark.parametrize(
     ("name", "content", "advice"),
@@ -38,8 +46,9 @@ def test_a_git_lfs_pointer_is_called_one(tmp_path, form, name):
         ("data.gz", gzip.compress(TAR), "from_tar"),
         ("data", PARQUET.getvalue(), "from_parquet"),
         ("data", gzip.compress(b"a\n"), "compression='gzip'"),
+        ("data", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "workbook"),
     ],
-    ids=["tar", "tar.gz", "parquet", "gzip"],
+    ids=["tar", "tar.gz", "parquet", "gzip", "xls"],
 )
 def test_another_kind_of_file_is_refused_at_once(tmp_path, form, name, content, advice):
     (tmp_path / name).write_bytes(content)

@@ -207,6 +207,7 @@ def test_partition_folders_become_columns(tmp_path):
         ([None], pa.array(["a"], pa.large_string()), "object", [None, "a"]),
         ([[]], [[1]], "int64", [[], [1]]),
         (pa.array([[1]], pa.large_list(pa.int8())), [[300]], "int64", [[1], [300]]),
+        ([2**63 - 1], [Decimal("0.25")], "object", [2**63 - 1, Decimal("0.25")]),
         ([Decimal("1.5")], [Decimal("100.25")], "object", [Decimal("1.5"), Decimal("100.25")]),
         (
             pa.array([DAY], pa.timestamp("ms", "UTC")),
