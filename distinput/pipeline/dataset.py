@@ -42,7 +42,7 @@ class Dataset(FileSources):
     def __init__(self, plan: Node):
         if not isinstance(plan, Node):
             raise TypeError("Make a Dataset with one of its sources, such as Dataset.from_tensor_slices.")
-        if plan.exact:
+        if type(plan) is not sources.Slices and plan.exact:  # `Slices.of` has checked all there is.
             _ = plan.spec  # What can be checked without running anything fails here, where it was written.
         super().__init__(plan)
         self._epoch = 0

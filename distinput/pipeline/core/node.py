@@ -199,8 +199,13 @@ def with_seeds(plan: Node, seeds: Sequence[int]) -> Node:
 
 def with_seeds_from(plan: Node, seed: int) -> Node:
     """For a plan that is built again on every run, and must draw the same seeds each time."""
-    count = len(drawn_seeds(plan))
-    return with_seeds(plan, [mix(seed, number) for number in range(count)]) if count else plan
+    if not _has_seed(plan):
+        return plan
+    return with_seeds(plan, [mix(seed, number) for number in range(len(drawn_seeds(plan)))])
+
+
+def _has_seed(plan: Node) -> bool:
+    return hasattr(plan, "seed") or any(map(_has_seed, plan.inputs))
 
 
 def is_endless(node: Node) -> bool:

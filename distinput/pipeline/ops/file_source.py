@@ -202,7 +202,7 @@ class FileRecords(Files):
             Slot(number, None, Cursor.over(blocks, cycle.resume(number)))
             for number, blocks in zip(numbers, streams, strict=True)
         )
-        return cycle.run(slots, cycle_length, block_length)
+        return cycle.run(slots, cycle_length, block_length, context.exchange.clock)
 
     def _between_records(self, split: Split, context: Context) -> Piece:
         number, start, stop = split

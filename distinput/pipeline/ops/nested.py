@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from time import perf_counter
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +16,7 @@ from distinput.pipeline.core.caller import Caller
 from distinput.pipeline.core.calls import call, call_each
 from distinput.pipeline.core.cursor import Cursor, Mark, forced, learn_spec, moved, skipping, small_runs
 from distinput.pipeline.core.exchange import ALONE, Part
+from distinput.pipeline.core.generators import Loan, Scope
 from distinput.pipeline.core.hashing import mix, scramble
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.meter import Meter
@@ -38,7 +39,8 @@ from distinput.pipeline.ops.interleaving import Cycle, Slot
 # A function that is quick is called for several elements at once. One that loads a file is not.
 _OPENING = Limit(seconds=0.002)
 _OPENED_AT_ONCE = 64
-_SHORT = 1024  # An inner dataset that is known to be no longer shares its task with others.
+_SHORT = 1024  # An inner dataset that is no longer shares its task with others.
+_PEEK_SECONDS = 0.002  # to find that out, if its length is not known
 
 
 class Inner(NamedTuple):
@@ -85,16 +87,15 @@ class FlatMap(Function):
 
         def blocks(outers: Iterable[tuple[Mark, Concrete]], first: int) -> Iterator[tuple[State, Block]]:
             for inner in self._inners(outers, first, context):
-                for mark, block in inner.blocks(None if inner.number else resume):
-                    yield [inner.mark, *mark], block
+                for (state, skip), block in inner.blocks(None if inner.number else resume):
+                    yield [inner.mark, state, skip], block
+
+        def task(span: Span) -> Iterator[Part]:
+            return _lent(_parts(blocks(_outers(span), span.number), context))
 
         if context.exchange.size == 1:
-            yield from blocks(forced(self.input, self.upstream(context), start), 0)
-            return
-        for _, part in spread(
-            self.input, context, start, lambda span: _parts(blocks(_outers(span), span.number), context)
-        ):
-            yield _received(part)
+            return blocks(forced(self.input, self.upstream(context), start), 0)
+        return (_received(part) for _, part in spread(self.input, context, start, task))
 
     def at_once(self, meter: Meter) -> int:
         return meter.parallel_calls
@@ -133,7 +134,7 @@ class FlatMap(Function):
                 for row, (at, plan) in enumerate(zip(some, made.items, strict=False)):
                     plan = Failed(made.take(slice(row, row + 1))) if type(plan) is Failure else plan
                     yield Inner(number + at, moved(mark, at), plan, base._replace(passes=passes[at]))
-                done, most = done + len(made), min(2 * most, _OPENED_AT_ONCE)
+                done, most = done + len(made), min(2 * len(made), _OPENED_AT_ONCE)
             number += len(rows)
 
     def _plan_of(self, element: Nest) -> Node:
@@ -156,7 +157,7 @@ class Interleave(FlatMap):
     def run(self, context: Context, state: State) -> Blocks:
         cycle = Cycle.of(state)
         slots = (self._alone if context.exchange.size == 1 else self._exchanged)(cycle, context)
-        return cycle.run(slots, self.cycle_length, self.block_length)
+        return cycle.run(slots, self.cycle_length, self.block_length, context.exchange.clock)
 
     def _opened(self, outers: Any, number: int, cycle: Cycle, context: Context) -> Iterator[Inner]:
         beside = context._replace(open_streams=context.open_streams * self.cycle_length)
@@ -164,37 +165,41 @@ class Interleave(FlatMap):
 
     def _alone(self, cycle: Cycle, context: Context) -> Iterator[Slot]:
         for inner in self._opened(forced(self.input, self.upstream(context), cycle.mark), 0, cycle, context):
-            yield Slot(
-                inner.number, inner.mark, Cursor(inner.plan, inner.context, cycle.resume(inner.number))
-            )
+            resume = cycle.resume(inner.number)
+            yield Slot(inner.number, inner.mark, Cursor.over(inner.blocks(resume), resume))
 
     def _exchanged(self, cycle: Cycle, context: Context) -> Iterator[Slot]:
         """A task opens some datasets, lists them, and gives the short ones whole. A long one gets another."""
-        exchange, held = context.exchange, dict[int, Inner]()
+        exchange, held = context.exchange, dict[int, Iterator[tuple[Mark, Block]]]()
 
         def begin(span: Span) -> Iterator[Part]:
             listed: list[_Listed] = []
             short: list[Block] = []
+            may_peek = True  # until one turns out long, since what was read of it must be held
             for inner in self._opened(_outers(span), span.number, cycle, context):
-                size, length = inner.plan.size, None
-                if size is not None and size <= _SHORT and not cycle.resume(inner.number):
-                    short += (own := [block for _, block in inner.blocks()])
+                size, resume, length = inner.plan.size, cycle.resume(inner.number), None
+                blocks, is_short = inner.blocks(resume), size is not None and size <= _SHORT and not resume
+                if size is None and may_peek and not resume:
+                    blocks, is_short = _peek(blocks)
+                    may_peek = is_short
+                if is_short:
+                    short += (own := [block for _, block in blocks])
                     length = sum(map(len, own))
                 else:
-                    held[inner.number] = inner
+                    held[inner.number] = blocks
                 listed.append(_Listed(inner.number, inner.mark, length, exchange.worker))
             yield Part(None, listed)
             yield from _parts(iter([([None, 0], join(short))] if short else []), context)
 
         def go_on(number: int) -> Iterator[Part]:
-            return _parts(held.pop(number).blocks(cycle.resume(number)), context)
+            return _lent(_parts(held.pop(number), context))
 
-        def has_long(
-            part: Part,
-        ) -> bool:  # Then tasks stay small, so that open datasets have different owners.
+        def has_long(part: Part) -> bool:
+            """Then tasks stay small, so that open datasets have different owners."""
             return part.block is None and any(each.length is None for each in part.facts)
 
-        parts = (part for _, part in spread(self.input, context, cycle.mark, begin, stays_small=has_long))
+        tasks = spread(self.input, context, cycle.mark, lambda span: _lent(begin(span)), stays_small=has_long)
+        parts = (part for _, part in tasks)
         for _, listing, _ in parts:
             short = Cursor.over(map(_received, parts))
             for number, mark, length, owner in listing:
@@ -210,6 +215,26 @@ class _Listed(NamedTuple):
     mark: Mark
     length: int | None  # of a short dataset
     owner: int
+
+
+def _peek(blocks: Iterator[tuple[Mark, Block]]) -> tuple[Iterator[tuple[Mark, Block]], bool]:
+    """The same blocks, and whether they soon end."""
+    read, rows, deadline = [], 0, perf_counter() + _PEEK_SECONDS
+    for mark, block in blocks:
+        read.append((mark, block))
+        if (rows := rows + block.volume()) > _SHORT or perf_counter() > deadline:
+            return chain(iter(read), blocks), False  # An iterator lets go of its list when it ends.
+    return iter(read), True
+
+
+def _lent(parts: Iterator[Part]) -> Iterator[Part]:
+    """The functions of all the datasets in a part borrow the global generators just once."""
+    while True:
+        with Scope(), Loan():
+            part = next(parts, None)
+        if part is None:
+            return
+        yield part
 
 
 def _outers(span: Span) -> Iterator[tuple[Mark, Concrete]]:
