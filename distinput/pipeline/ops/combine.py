@@ -12,7 +12,7 @@ from distinput import nest
 from distinput.errors import DataError
 from distinput.nest import Nest
 from distinput.pipeline.core.blocks import Table, Zipped
-from distinput.pipeline.core.cursor import Cursor
+from distinput.pipeline.core.cursor import Cursor, Mark
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.node import Blocks, Context, Node, Size, State, describe_spec
 from distinput.pipeline.core.seeds import forked
@@ -39,6 +39,10 @@ class Zip(Positional):
             before, count = [cursor.mark() for cursor in cursors], min(cursor.ready() for cursor in cursors)
             blocks = [cursor.take(count) for cursor in cursors]
             yield before, Zipped(nest.map_leaves(blocks.__getitem__, self.structure), blocks[0].origins)
+
+    def seek(self, count: int) -> Mark | None:
+        marks = [node.seek(count) for node in self.inputs]
+        return [marks, 0] if all(marks) else None
 
     def identity(self) -> str:
         return f"zip({nest.describe(self.structure)})"
@@ -74,6 +78,10 @@ class Enumerate(Positional):
             numbers = Table(np.arange(number, number + count), range(count), block.origins)
             yield before, Zipped((numbers, block), block.origins)
             number += count
+
+    def seek(self, count: int) -> Mark | None:
+        mark = self.input.seek(count)
+        return mark and [[mark, self.start + count], 0]
 
     def identity(self) -> str:
         return f"enumerate({self.start})"
@@ -137,6 +145,15 @@ class Concatenate(Union):
             for start, block in self.inputs[number].run(self.branch(context, number), inner):
                 yield [number, start], block
             inner = None
+
+    def seek(self, count: int) -> Mark | None:
+        for number, node in enumerate(self.inputs):
+            if (mark := node.seek(count)) is None or node.size is None:
+                return None
+            if count < node.size:
+                return [[number, mark[0]], mark[1]]
+            count -= int(node.size)
+        return [[len(self.inputs), None], 0]
 
     def identity(self) -> str:
         return "concatenate"

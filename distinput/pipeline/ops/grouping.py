@@ -157,6 +157,11 @@ class UndoBatch(Unbatch):
             if len(block.rows):
                 yield start, block.rows
 
+    def seek(self, count: int) -> Mark | None:
+        batches, rows = divmod(count, self.input.batch_axes[0][0] or 1)
+        mark = self.input.seek(batches)
+        return mark and [mark[0], rows]
+
     def at_once(self, meter: Meter) -> int:
         return self.input.input.at_once(meter)
 

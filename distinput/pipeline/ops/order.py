@@ -105,6 +105,11 @@ class Take(Positional):
             if left <= 0:
                 return
 
+    def seek(self, count: int) -> Mark | None:
+        count = min(count, self.count)
+        mark = self.input.seek(count)
+        return mark and [[mark[0], self.count - count + mark[1]], mark[1]]
+
     def identity(self) -> str:
         return f"take({self.count})"
 
@@ -129,6 +134,10 @@ class Stride(Positional):
             if len(kept := _pick(block, first, self.step)):
                 yield [start, first], kept
             first = first - len(block) if first >= len(block) else (first - len(block)) % self.step
+
+    def seek(self, count: int) -> Mark | None:
+        mark = self.input.seek(self.first + count * self.step)
+        return mark and [mark, 0]
 
     def identity(self) -> str:
         return self.call

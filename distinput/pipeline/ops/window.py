@@ -12,7 +12,7 @@ from distinput.nest import Nest
 from distinput.pipeline.core.batches import Batched, Batcher
 from distinput.pipeline.core.blocks import Block, Concrete
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
-from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor
+from distinput.pipeline.core.cursor import MAX_BLOCK_ROWS, Cursor, Mark
 from distinput.pipeline.core.node import Blocks, Context, Size, State
 from distinput.pipeline.core.tasks import computed
 from distinput.pipeline.ops.grouping import Grouping
@@ -61,6 +61,10 @@ class Window(Grouping):
             else:
                 yield before, Windows(rows, starts, self, batcher)
             cursor.advance(cursor.fill(len(starts) * self.shift))
+
+    def seek(self, count: int) -> Mark | None:
+        mark = self.input.seek(count * self.shift)
+        return mark and [mark, 0]
 
     def members(self, starts: Index, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the windows that begin at `starts` among `count` rows, and how many each has."""
