@@ -86,6 +86,7 @@ class InputWorker(Restartable[Installed]):
         # A shard that runs Python holds up every step of an incoming call by this long.
         sys.setswitchinterval(0.001)
         keep_freed_memory()
+        gc.freeze()  # Each full collection would go through all of Ray's modules.
 
     async def _restore(self, jobs: list[tuple[Job, list[Any], Built | None]], last_life: bool) -> None:
         """Plans are built when they are first needed, where a failure has a reader to go to."""
