@@ -100,7 +100,7 @@ def deal_elements(
     supervisor: Supervisor, source: Node | Callable[..., Dataset], delivery: Delivery
 ) -> Handle:
     """A job in which each worker has a pipeline of its own, and deals whole elements to its replicas."""
-    global_seed = seeds.global_seed(source) if isinstance(source, Node) else secrets.randbits(96)
+    global_seed = seeds.global_seed(source) if isinstance(source, Node) else secrets.randbits(2 * seeds.BITS)
     job = delivery.job(Method.FUNCTION, [Seed.of(None).value], global_seed)
     built = [each for each in supervisor.install(job, Recipe(source, delivery.count)) if each]
     batch_axes = built[0].batch_axes

@@ -22,7 +22,7 @@ from distinput.pipeline.core.limit import NO_LIMIT, Limit
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context, Node, stage_name
 from distinput.pipeline.core.origins import Failure
-from distinput.pipeline.core.seeds import forked
+from distinput.pipeline.core.seeds import of_shard
 from distinput.pipeline.core.tasks import agreed_threads, split
 from distinput.pipeline.ops.functions import is_collated
 from distinput.sharding.planner import Method
@@ -63,7 +63,7 @@ class Dealer:
         element, context = route.element_at(position.step), position.context(self.meter)
         context = context._replace(exchange=exchange)
         if not route.method.one_sequence:  # Shards that have data of their own must not draw alike.
-            context = context._replace(global_seed=forked(context.global_seed, route.shard))
+            context = context._replace(global_seed=of_shard(context.global_seed, route.shard))
         mark = position.mark(0 if route.method.one_sequence else route.shard, element)
         # Each worker deals a fraction of a block, so blocks are joined until that is worth a chunk.
         scale = 1 if exchange.size == 1 else max(1, exchange.size * min(self.pace.nbytes >> 22, 8))

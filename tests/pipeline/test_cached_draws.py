@@ -100,3 +100,14 @@ def test_workers_fill_their_cache_again_for_a_checkpoint_of_another_seed(strateg
         dist.load_state_dict(state)
         found = [strategy.gather(step).tolist() for _ in range(2) for step in dist]
     assert found == [batch.tolist() for batch in (*iterator, *dataset)]
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+def test_workers_with_data_of_their_own_cache_different_draws(strategies, by_function):
+    def build(_):
+        return TWO["concatenate"]().batch(2).with_options(auto_shard_policy="off")
+
+    strategy = strategies(2, 2)
+    distribute = strategy.distribute_datasets_from_function if by_function else strategy.distribute_dataset
+    with distribute(build if by_function else build(None)) as dist:
+        assert len({x for step in dist for x in strategy.gather(step)}) == 32
