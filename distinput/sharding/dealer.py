@@ -94,6 +94,7 @@ class Dealer:
                 nbytes = sum(each.block.nbytes() for each in values)
                 self.pace.update(reached - first, perf_counter() - start, nbytes)
                 yield Dealing(snapshot, values, route.step_of(reached))
+                del values  # The last chunk's rows would stay in memory while the next is made.
                 first, start = reached, perf_counter()
             snapshot = None
 
