@@ -8,13 +8,12 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import namespaces
 import psutil
 import pytest
-from support import is_alive
+from support import eventually, is_alive
 
 PRELUDE = """
 import json, os, signal, sys, threading, time
@@ -209,12 +208,55 @@ def test_a_killed_driver_leaves_nothing(driver, environment, home):
         shared = {area.path for p in processes for area in p.memory_maps() if "/dev/shm/" in area.path}
         process.kill()
 
-    deadline = time.monotonic() + 10
-    while any(map(is_alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert len(processes) > 3 and not any(map(is_alive, processes))
+    assert len(processes) > 3
+    eventually(lambda: not any(map(is_alive, processes)))
     assert not list(home.iterdir())
     assert shared and not any(map(os.path.exists, shared))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there are actors forked.")
+def test_forked_actors_are_like_new_processes_and_can_do_without_the_server(run):
+    run("""
+        from distinput.runtime.actors.placement import actor_options
+
+        def look():
+            was_imported = "wave" in sys.modules
+            import numpy, random
+            signals = signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.getsignal(signal.SIGCHLD)
+            return was_imported, os.environ["OMP_NUM_THREADS"], numpy.random.rand(), random.random(), signals
+
+        def look_at(**options):
+            options = actor_options(options, ray.get_runtime_context().get_node_id())
+            actor = Actor.options(**options | {"max_concurrency": 1}).remote()  # or each is a thread
+            return ray.get(actor.call.remote(look))
+
+        os.environ.pop("OMP_NUM_THREADS", None)
+        os.environ["RAY_OVERRIDE_RESOURCES"] = json.dumps({"CPU": 2})
+        embedded.acquire(modules=["wave", "numpy.random"])
+        first, second, wide = look_at(), look_at(), look_at(num_cpus=2)
+        assert first[:2] == second[:2] == (True, "1") and wide[:2] == (False, "2")
+        assert first[2] != second[2] and first[3] != second[3]
+        assert first[4] == wide[4] == ({signal.SIGINT}, signal.SIG_DFL)
+
+        os.kill(in_actor(os.getppid), signal.SIGKILL)
+        assert look_at()[:2] == (False, "1")
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there do Ray's daemons die with their parent.")
+def test_actors_end_with_a_killed_keeper(driver, environment):
+    command = driver("""
+        embedded.acquire()
+        actor = Actor.remote()
+        ray.get(actor.call.remote(os.getpid))
+        print(json.dumps([process.pid for process in descendants()]), flush=True)
+        time.sleep(60)
+    """)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        processes = [psutil.Process(pid) for pid in json.loads(process.stdout.readline())]
+        psutil.Process(process.pid).children()[0].kill()
+        process.kill()
+    eventually(lambda: not any(map(is_alive, processes)))
 
 
 def test_a_failed_start_says_why_and_leaves_nothing(run):

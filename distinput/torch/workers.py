@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # These import Ray, which is best done while its node is star
     from distinput.torch.parcel import Parcel
     from distinput.torch.shipped import Shipment
 
+_WORKER_MODULES = ("distinput.torch.shipped",)
 _POLL_SECONDS = 0.1
 _SILENT_SECONDS = 10.0  # A rank that reads tells the buffers so much more often than this.
 
@@ -76,12 +77,12 @@ class Workers:
             for other in list(_open):  # A process can be in one Ray, and theirs may be this rank's alone.
                 if other._ranks.size == 1 and not other.jobs_in_use():
                     other.close()
-            nodes = meet(ranks)
+            nodes = meet(ranks, modules=_WORKER_MODULES)
         # The other ranks need this one's process if it has started their Ray, or a node of it.
         self._is_needed = bool(nodes) and nodes.index(nodes[ranks.rank]) == ranks.rank
 
         def start() -> None:
-            embedded.acquire()
+            embedded.acquire(modules=_WORKER_MODULES)
             try:
                 from distinput.runtime.strategy import Strategy
 

@@ -7,6 +7,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from distinput.runtime.cluster import embedded
+
 MIN_START_SECONDS = 30.0  # for processes to start and import, however short the timeout for a step
 
 _GROUP_OPTIONS = ("placement_group", "placement_group_bundle_index", "placement_group_capture_child_tasks")
@@ -23,7 +25,10 @@ def actor_options(options: dict[str, Any], node: str) -> dict[str, Any]:
     It takes no CPU slot: trainers that hold them all would wait for ever for its input.
     """
     strategy = options.get("scheduling_strategy") or _strategy(options, node)
-    defaults = {"num_cpus": 0, "enable_task_events": False}
+    defaults: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
+    if (options.get("num_cpus") or 0) > 1 and embedded.address().is_embedded:
+        # A fork has libraries that were loaded for one thread. With any `runtime_env`, it starts afresh.
+        defaults["runtime_env"] = {"env_vars": {"DISTINPUT_OWN_PROCESS": "1"}}
     # Ray puts an actor that asks for nothing on a random node. A bundle may have no memory to ask for.
     if not isinstance(strategy, PlacementGroupSchedulingStrategy):
         defaults["memory"] = 1

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +31,10 @@ LOOPBACK = "127.0.0.1"
 _NODE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by connecting to a public one.
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_agent_manager_retry_interval_ms": "100",  # The runtime_env agent starts when it is first called.
 }
+# Ray sets this in an actor, which is too late for the libraries that the fork server has loaded.
+_IMPORT_ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 _MAX_TEMP_ROOT_LENGTH = 40  # Ray's socket paths must fit in 103 bytes.
 _PRINT_DELAY = 0.3  # Seconds in which Ray forwards an actor's output.
 _STOP_TIMEOUT = 10.0
@@ -61,15 +64,18 @@ _holders = 0
 _teardown = ExitStack()  # Undoes what this module did; empty under a Ray that the user connected.
 
 
-def acquire(timeout: float = 600.0, ip: str = LOOPBACK) -> None:
-    """Use the running Ray, or the cluster in `RAY_ADDRESS`, or else start a private one at `ip`."""
+def acquire(timeout: float = 600.0, ip: str = LOOPBACK, modules: Sequence[str] = ()) -> None:
+    """Use the running Ray, or the cluster in `RAY_ADDRESS`, or else start a private one at `ip`.
+
+    The actors of a private one share one import of `modules`.
+    """
     global _holders
     with _lock:
         if not is_connected():
             with _new_connection() as undo:
                 cluster = os.environ.get("RAY_ADDRESS") or "local"
                 if cluster == "local":
-                    _start_embedded(undo, timeout, ip)
+                    _start_embedded(undo, timeout, ip, modules)
                 else:
                     _connect(undo, cluster, timeout)
         _holders += 1
@@ -94,7 +100,13 @@ def address() -> Address:
     return Address(context.gcs_address, ray_private.session_name(), context.namespace, ray_private.token())
 
 
-def join(address: Address, timeout: float = 600.0, ip: str | None = None, starts_node: bool = False) -> None:
+def join(
+    address: Address,
+    timeout: float = 600.0,
+    ip: str | None = None,
+    starts_node: bool = False,
+    modules: Sequence[str] = (),
+) -> None:
     """Connect this process to the Ray at `address` until it exits, unless it is connected already.
 
     In an embedded Ray that spans machines, `ip` is this machine's, and one process there starts its node.
@@ -113,7 +125,7 @@ def join(address: Address, timeout: float = 600.0, ip: str | None = None, starts
         if not is_connected():
             with _new_connection() as undo:
                 if ip and starts_node:
-                    _start_embedded(undo, timeout, ip, address)
+                    _start_embedded(undo, timeout, ip, modules, address)
                 else:
                     _use_token(undo, address.token)
                     _connect(undo, address.gcs, timeout, ip, namespace=address.namespace)
@@ -145,7 +157,9 @@ def _new_connection() -> Iterator[ExitStack]:
         _teardown.push(undo.pop_all())
 
 
-def _start_embedded(undo: ExitStack, timeout: float, ip: str, head: Address | None = None) -> None:
+def _start_embedded(
+    undo: ExitStack, timeout: float, ip: str, modules: Sequence[str], head: Address | None = None
+) -> None:
     """Start a node, of `head` or else of a new Ray, and connect to it."""
     ray_private.check_version()
     root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
@@ -157,23 +171,16 @@ def _start_embedded(undo: ExitStack, timeout: float, ip: str, head: Address | No
     environment = {**os.environ, **_NODE_ENVIRONMENT, **_token_environment(token)}
     for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
         environment.pop(name, None)
-    program = f"import sys; sys.path[:] = sys.argv[5:]; import {keep.__module__} as k; k.keep(*sys.argv[1:5])"
+    for_imports = [name for name in _IMPORT_ENVIRONMENT if name not in environment]
+    arguments = os.getpid(), str(folder), ip, head.gcs if head else "", list(modules), for_imports
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {keep.__module__} import keep; keep{arguments!a}"
     log = undo.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
     keeper = subprocess.Popen(
-        [
-            sys.executable,
-            "-c",
-            program,
-            str(os.getpid()),
-            folder,
-            ip,
-            head.gcs if head else "",
-            *_import_path(),
-        ],
+        [sys.executable, "-c", program, *_import_path()],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=log,
-        env=environment,
+        env=_IMPORT_ENVIRONMENT | environment,
         start_new_session=True,  # Ctrl-C is for the driver, which may well go on afterwards.
     )
     undo.callback(_stop, keeper)

@@ -10,11 +10,14 @@ import os
 import re
 import secrets
 import shlex
+import socket
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
+from itertools import dropwhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,11 +26,8 @@ from distinput.errors import DistinputError
 
 EMBEDDED_SESSION = "session_di_"  # how the name of a Ray that distinput started begins
 _OLDEST_EMBEDDED = (2, 52)  # the first with token authentication
-_MAX_PRESTARTED_WORKERS = 8
-_UNBLOCK_AND_EXEC = (
-    "import os, signal, sys; signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]); "
-    "os.execvp(sys.argv[1], sys.argv[1:])"
-)
+LATE_IMPORTS = ("ray._common.pydantic_compat", "pyarrow")  # that a worker makes at its first call
+_IDLE_COMMAND = """sh -c 'trap "" TERM; cat'"""  # A shell may drop the keeper's mask.
 
 
 def check_version() -> None:
@@ -41,10 +41,10 @@ def check_version() -> None:
         )
 
 
-def start_node(folder: str, ip: str, head: str) -> str:
+def start_node(folder: str, ip: str, head: str, launcher: list[str]) -> str:
     """Start only the parts of a Ray node that actors need. Returns the address of its head.
 
-    With no `head` to join, it is the head.
+    With no `head` to join, it is the head. `launcher` is put before each worker's command.
     """
     from ray._private import log_monitor, services
     from ray._private.node import Node
@@ -79,24 +79,29 @@ def start_node(folder: str, ip: str, head: str) -> str:
                 time.sleep(0.02)
 
     sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]  # Slow, and of no use here.
-    raylet_flags = {
-        # The raylet insists on one, and ends with it. This idles; a shell may drop the mask.
-        "--dashboard_agent_command": """sh -c 'trap "" TERM; cat'""",
-        # At four times this many workers, Ray prints a warning; actors that ask for no CPU soon get there.
-        "--maximum_startup_concurrency": 256,
-        # A worker for each core, and their buffer.
-        "--num_prestart_python_workers": min((os.cpu_count() or 1) + 1, _MAX_PRESTARTED_WORKERS),
-    }
+    agent_socket = socket.create_server((ip, 0))
     start_process: Callable[..., Any] = services.start_ray_process
 
     def start_with_flags(command: list[str], *args: Any, **kwargs: Any) -> Any:
-        for flag, value in raylet_flags.items():
-            command = [f"{flag}={value}" if word.startswith(f"{flag}=") else word for word in command]
-        # User code must be able to `terminate()` its children, so actors do not keep the mask.
-        flag = "--python_worker_command="
-        unblock = shlex.join([sys.executable, "-PS", "-c", _UNBLOCK_AND_EXEC])
-        command = [word.replace(flag, f"{flag}{unblock} ", 1) for word in command]
-        return start_process(command, *args, **kwargs)
+        given = dict(word.partition("=")[::2] for word in command)
+        if "--python_worker_command" not in given:  # It is not the raylet.
+            return start_process(command, *args, **kwargs)
+        flags = {
+            "--python_worker_command": f"{shlex.join(launcher)} {given['--python_worker_command']}",
+            # The raylet insists on both agents, and ends with them.
+            "--dashboard_agent_command": _IDLE_COMMAND,
+            "--runtime_env_agent_command": _IDLE_COMMAND,
+            # At four times this many workers, Ray prints a warning; actors that ask for no CPU get there.
+            "--maximum_startup_concurrency": 256,
+            "--num_prestart_python_workers": 0,  # A fork is quick, and an idle worker takes memory.
+        }
+        kept = [word for word in command if word.partition("=")[0] not in flags]
+        raylet = start_process(
+            [*kept, *(f"{flag}={value}" for flag, value in flags.items())], *args, **kwargs
+        )
+        agent = agent_socket, shlex.split(given["--runtime_env_agent_command"]), raylet.process.pid
+        threading.Thread(target=_start_agent_when_called, args=agent, daemon=True).start()
+        return raylet
 
     vars(services)["start_ray_process"] = start_with_flags
     config: dict[str, Any] = {
@@ -112,11 +117,29 @@ def start_node(folder: str, ip: str, head: str) -> str:
         node_ip_address=ip,
         temp_dir=folder,
         no_monitor=True,
+        runtime_env_agent_port=agent_socket.getsockname()[1],
         resources={"TPU": 0},  # Ray describes a TPU by asking a cloud metadata address.
         resource_isolation_config=ResourceIsolationConfig(),
         **role,
     )
     return LeanNode(parameters, head=not head, shutdown_at_exit=False).gcs_address
+
+
+def _start_agent_when_called(listener: socket.socket, command: list[str], raylet_pid: int) -> None:
+    """Only an actor with a `runtime_env` needs the agent. The raylet calls again until that answers."""
+    with listener:
+        listener.accept()[0].close()
+    # Unless it watches its input for the end, it would quit on finding that its parent is not the raylet.
+    watch = {"RAY_RAYLET_PID": str(raylet_pid), "RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+    subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | watch).wait()
+
+
+def worker_script(command: list[str]) -> list[str]:
+    """The script and arguments that a worker's command comes to, or none if it has a `runtime_env`."""
+    if any(word.startswith("--serialized-runtime-env-context") for word in command):
+        return []
+    words = dropwhile(lambda word: not word.endswith("default_worker.py"), command)
+    return [word for word in words if not word.startswith("--language")]
 
 
 def connect(undo: ExitStack, gcs: str, ip: str | None, import_path: list[str], **options: Any) -> None:

@@ -61,29 +61,36 @@ class Ranks(ABC):
         return list(values)
 
 
-def meet(ranks: Ranks, timeout: float = 600.0) -> list[str]:
+def meet(ranks: Ranks, timeout: float = 600.0, modules: Sequence[str] = ()) -> list[str]:
     """Connect every rank to rank 0's Ray until it exits, and return each one's node.
 
     If rank 0 has no Ray, it starts one, to which the first rank of every other machine adds a node.
+    The actors of each such node share one import of `modules`.
     """
     session = embedded.address().session if embedded.is_connected() else None
     machines, sessions = zip(*ranks.gather((_machine(), session)), strict=True)
     if session and len(set(sessions)) == 1:
         embedded.acquire(timeout)
     else:
-        _connect(ranks, machines, sessions, timeout)
+        _connect(ranks, machines, sessions, timeout, modules)
     import ray  # Late, so that it is loaded while the node starts.
 
     return ranks.gather(ray.get_runtime_context().get_node_id())
 
 
-def _connect(ranks: Ranks, machines: Sequence[str], sessions: Sequence[str | None], timeout: float) -> None:
+def _connect(
+    ranks: Ranks,
+    machines: Sequence[str],
+    sessions: Sequence[str | None],
+    timeout: float,
+    modules: Sequence[str],
+) -> None:
     neighbours = [rank for rank, machine in enumerate(machines) if machine == machines[ranks.rank]]
     spans_machines = len(neighbours) < ranks.size
     ip = _own_ip(ranks) if spans_machines else embedded.LOOPBACK
 
     def start() -> embedded.Address:
-        embedded.acquire(timeout, ip)
+        embedded.acquire(timeout, ip, modules)
         return embedded.address()
 
     address = ranks.first(start)
@@ -95,7 +102,11 @@ def _connect(ranks: Ranks, machines: Sequence[str], sessions: Sequence[str | Non
     has_node = 0 in neighbours or any(sessions[rank] == address.session for rank in neighbours)
     own_ip = ip if address.is_embedded else None
     is_host = ranks.rank == neighbours[0] and not has_node
-    ranks.each(lambda: embedded.join(address, timeout, own_ip, starts_node=True) if is_host else None)
+    ranks.each(
+        lambda: (
+            embedded.join(address, timeout, own_ip, starts_node=True, modules=modules) if is_host else None
+        )
+    )
     ranks.each(lambda: embedded.join(address, timeout, own_ip))
 
 
