@@ -455,6 +455,7 @@ def test_a_function_that_never_builds_its_dataset_is_named(impatient):
 def stopped(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
+        eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)  # Until then, it answers.
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
