@@ -18,7 +18,7 @@ from distinput.pipeline.core.checkpoint import Position
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import drawn_seeds, with_seeds_from
-from distinput.pipeline.core.seeds import forked
+from distinput.pipeline.core.seeds import forked, global_seed, seed_caches
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime.cluster.rendezvous import Ranks
 from distinput.torch import in_process, sampling
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = 600.0
 _MIN_MEETING_SECONDS = 30.0  # `timeout` is meant for a batch, and ranks may well be further apart.
-_PREFETCH_BYTES = 48 << 20  # for each worker and each unit of `prefetch_factor`
+_PREFETCH_BYTES = 32 << 20  # for each worker and each unit of `prefetch_factor`
 
 
 class DataLoader(Generic[T]):
@@ -315,8 +315,10 @@ class DataLoader(Generic[T]):
             if seed is None:
                 device = generator.device if generator else "cpu"
                 seed = int(torch.randint(2**53, (), generator=generator, device=device))
-            seeds = drawn_seeds(with_seeds_from(self.dataset.plan, seed)) if self._kind == "pipeline" else ()
-            self._next = Position(self.epoch, tuple(seeds), global_seed=forked(0, seed))
+            plan = self.dataset.plan if self._kind == "pipeline" else None
+            seeds = drawn_seeds(with_seeds_from(plan, seed)) if plan else ()
+            shared = global_seed(plan, seed) if plan else forked(0, seed)
+            self._next = Position(self.epoch, tuple(seeds), global_seed=shared)
             self._is_seeded = True
         return self._upcoming()
 
@@ -337,6 +339,8 @@ class DataLoader(Generic[T]):
 
     def _run(self, ranks: Ranks, settings: Settings, terms: list[Terms]) -> tuple[Iterator[Any], Position]:
         start = terms[0].start
+        if self._kind == "pipeline":
+            seed_caches(self.dataset.plan, start.global_seed)
         seed = mix(start.global_seed, start.epoch)
         workers = self._start_workers(ranks, terms) if self.num_workers else None
         cargo = Cargo(self.dataset, self.collate_fn, self.count_fn, self.worker_init_fn)
