@@ -12,6 +12,7 @@ import inspect
 import marshal
 import os
 import pickle
+import random
 import secrets
 import site
 import sys
@@ -292,8 +293,22 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _reduce_generator(generator: Any) -> Any:
+    """`from random import choice` gives a method of the global generator, of which a copy is never seeded."""
+    if generator is _global_generator(type(generator)):
+        return _global_generator, (type(generator),)
+    return generator.__reduce__()
+
+
+def _global_generator(kind: type) -> Any:
+    method: Any = random.random if kind is random.Random else np.random.rand
+    return method.__self__
+
+
 _Cached = type(functools.cache(id))
 cloudpickle.CloudPickler.dispatch[_Cached] = _reduce_cached
+for _kind in random.Random, np.random.RandomState:
+    cloudpickle.CloudPickler.dispatch[_kind] = _reduce_generator
 
 _imports = threading.local()
 _versions: dict[str, tuple[ModuleSpec | None, str]] = {}  # in the caller; a reload makes a new spec

@@ -121,6 +121,18 @@ def test_workers_draw_what_one_process_does_and_resume_a_random_crop(strategies)
         assert before + flat(map(strategy.gather, dist)) == flat(dataset)
 
 
+def test_names_imported_from_random_draw_from_the_workers_generators(strategies):
+    from random import random, uniform
+
+    from numpy.random import rand
+
+    own, strategy = np.random.RandomState(0), strategies(2, 2)
+    dataset = numbers.map(lambda _: [random(), uniform(0, 1), rand(), own.get_state()[1][1]]).batch(4)
+    with strategy.distribute_dataset(dataset) as dist:
+        drawn = flat(map(strategy.gather, dist))
+    assert drawn == flat(dataset) and len(set(drawn)) == 3 * COUNT + 1
+
+
 def test_pieces_of_a_batch_draw_as_the_whole_does():
     def pieces(dataset, *edges):
         [(_, block)] = dataset.plan.run(Context(Meter()), None)

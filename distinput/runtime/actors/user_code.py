@@ -47,9 +47,8 @@ class UserCodeLock:
             self._acquire(job)
 
     def evict(self, job: str) -> None:
-        """A function of a closed job may never return, and must not hold up the others."""
+        """A function of a closed job may never return, and must not hold up the others for ever."""
         with self._changed:
-            self.settings.pop(job, None)
             if self._queue and self._queue[0][0] == job:
                 self._queue.popleft()
                 self._changed.notify_all()

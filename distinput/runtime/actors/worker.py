@@ -47,6 +47,7 @@ from distinput.sharding.timetable import Layout
 from distinput.threads import in_thread
 
 _CHUNK_BYTES = 32 << 20
+_LAST_CALL_SECONDS = 10.0
 _PATIENCE = 0.9  # of the timeout: a call that another job holds up says so before its caller gives up
 
 
@@ -114,7 +115,10 @@ class InputWorker(Restartable[Installed]):
             for shard in installed.shards.values():
                 shard.stop()
                 self._stopped.append(shard.thread)
-            self._user_code.evict(job)
+            self._user_code.settings.pop(job, None)
+            # A call in progress gets time to end, since the next job may well call the same function.
+            grace = min(_LAST_CALL_SECONDS, self._client.timeout / 2)
+            asyncio.get_running_loop().call_later(grace, self._user_code.evict, job)
             self._collector = self._collector or asyncio.create_task(self._collect())
 
     async def pull(self, request: Pull) -> Pulled:
