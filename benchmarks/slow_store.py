@@ -74,10 +74,14 @@ def serve(folder: Path, listener: socket.socket) -> None:
             loop = asyncio.get_running_loop()
             due = loop.time()
             for start in wanted[::_WRITE_BYTES] if request.method == "GET" else ():
-                piece = os.pread(file.fileno(), min(_WRITE_BYTES, wanted.stop - start), start)
-                due += len(piece) / CONNECTION_BYTES_A_SECOND
+                size = min(_WRITE_BYTES, wanted.stop - start)
+                due += size / CONNECTION_BYTES_A_SECOND
                 await asyncio.sleep(due - loop.time())
-                await response.write(piece)
+                # A real store takes none of the loader's processor time, so the kernel copies long pieces.
+                if size < _WRITE_BYTES // 8 or not request.transport or request.transport.is_closing():
+                    await response.write(os.pread(file.fileno(), size, start))
+                else:
+                    await loop.sendfile(request.transport, file, start, size)
         return response
 
     async def run() -> None:

@@ -7,6 +7,7 @@ import hashlib
 import hmac
 import math
 import time
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
@@ -91,11 +92,18 @@ def sign(url: URL, credentials: Any, region: str, now: str) -> dict[str, str]:
     names, lines = ";".join(covered), "".join(f"{name}:{value}\n" for name, value in covered.items())
     request = hashlib.sha256(f"GET\n{url.raw_path}\n\n{lines}\n{names}\n{_EMPTY_BODY}".encode()).hexdigest()
     scope = f"{now[:8]}/{region}/s3/aws4_request"
-    key = f"AWS4{credentials.secret_key}".encode()
-    for text in *scope.split("/"), f"{_ALGORITHM}\n{now}\n{scope}\n{request}":
-        key = hmac.digest(key, text.encode(), "sha256")
-    fields = f"Credential={credentials.access_key}/{scope}, SignedHeaders={names}, Signature={key.hex()}"
+    text = f"{_ALGORITHM}\n{now}\n{scope}\n{request}".encode()
+    signature = hmac.digest(_signing_key(credentials.secret_key, scope), text, "sha256").hex()
+    fields = f"Credential={credentials.access_key}/{scope}, SignedHeaders={names}, Signature={signature}"
     return headers | {"Authorization": f"{_ALGORITHM} {fields}"}
+
+
+@lru_cache(16)
+def _signing_key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for text in scope.split("/"):
+        key = hmac.digest(key, text.encode(), "sha256")
+    return key
 
 
 async def _locate(filesystem: Any, name: str) -> _Bucket | None:
