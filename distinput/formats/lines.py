@@ -108,6 +108,8 @@ class LineFormat(Format):
     def _check_start(self, file: File, data: bytes) -> None:
         """`prepare` has seen only the first file. `data` holds the first line of this one."""
         check_kind(data)
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Later lines would pass for UTF-8.
+            raise Misread(0, "The file begins as UTF-16 does. Pass encoding='utf-16'.")
         has_return = b"\r" in data[: data.find(b"\n")].removesuffix(b"\r")
         if has_return and not self._splits_at_returns and self._has_only_returns(file):
             raise Misread(

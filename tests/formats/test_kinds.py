@@ -62,3 +62,17 @@ def test_a_later_file_of_another_kind_is_never_skipped(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(Misread, match="The file is a"):
         values(TextFormat(), tmp_path)
+
+
+def test_utf16_is_never_skipped_into_garbage(tmp_path):
+    (tmp_path / "data").write_text("one\ntwo\n", "utf-16")
+    with pytest.raises(DataError, match="encoding='utf-16'"):
+        list(Dataset.from_text(tmp_path / "data").ignore_errors())
+
+
+@pytest.mark.parametrize("name", ["README_zh.md", "dataset_dict.json", "_change_data/0.txt"])
+def test_more_that_lies_beside_shards(tmp_path, name):
+    (tmp_path / "_change_data").mkdir()
+    (tmp_path / name).write_text("other")
+    (tmp_path / "0.txt").write_text("data")
+    assert list(Dataset.from_text(tmp_path)) == ["data"]

@@ -22,11 +22,11 @@ _COMPRESSION_BY_SUFFIX = {
 # Markers go by name, since data may begin with an underscore too, as a camera's _DSC0001.JPG does.
 _MARKER = re.compile(
     r"(^|/)(\.[^/]*|_SUCCESS|_(common_|spark_)?metadata|_(started|committed)_[^/]*|_temporary|_delta_log"
-    r"|[^/]*_\$folder\$|__MACOSX|Thumbs\.db|desktop\.ini)(/|$)"
+    r"|_change_data|[^/]*_\$folder\$|__MACOSX|Thumbs\.db|desktop\.ini)(/|$)"
 )
 _DOCUMENT = re.compile(
-    r"(^|/)((?i:readme|licen[cs]e)|LICENSE-[A-Z\d.-]+|COPYING|NOTICE|CITATION|CHANGELOG|(MD5|SHA\d+)SUMS"
-    r"|dataset_infos?\.json)(?i:\.(md|txt|rst|cff|html))?$"
+    r"(^|/)((?i:readme|licen[cs]e)|README[_.-][\w-]+\.md|LICENSE-[A-Z\d.-]+|COPYING|NOTICE|CITATION"
+    r"|CHANGELOG|(MD5|SHA\d+)SUMS|dataset_(infos?|dict)\.json)(?i:\.(md|txt|rst|cff|html))?$"
 )
 _SUMMARY = re.compile(
     r"(^|[/_.-])(stats|statistics|index|info|manifest|meta|metadata|state|features|sizes)\.json$"
