@@ -238,7 +238,9 @@ def test_forked_actors_are_like_new_processes_and_can_do_without_the_server(run)
         assert first[2] != second[2] and first[3] != second[3]
         assert first[4] == wide[4] == ({signal.SIGINT}, signal.SIG_DFL)
 
-        os.kill(in_actor(os.getppid), signal.SIGKILL)
+        server = psutil.Process(in_actor(os.getppid))
+        psutil.wait_procs(server.children())  # Ray would report their deaths.
+        server.kill()
         assert look_at()[:2] == (False, "1")
     """)
 

@@ -27,14 +27,10 @@ def start(path: str, modules: Sequence[str], private: int) -> None:
 
     Only the caller returns. Workers end by `SystemExit`, so it must not be inside a `try`.
     """
-    parent = os.getpid()
     with socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as listener:
-        if os.fork():
+        if _fork():
             return
         os.close(private)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        if os.getppid() != parent:
-            sys.exit()
         environment = set(os.environ)
         for module in modules:
             with suppress(ImportError):  # A worker that needs it will say so.
@@ -44,12 +40,22 @@ def start(path: str, modules: Sequence[str], private: int) -> None:
     _become_worker(launcher, environment)
 
 
+def _fork() -> int:
+    """`os.fork`, for a child that dies with its parent."""
+    parent = os.getpid()
+    if not (child := os.fork()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(0)
+    return child
+
+
 def _fork_for_each(listener: socket.socket) -> socket.socket:
     """Returns only in a child, with its launcher's connection."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children that end are reaped.
     while True:
         launcher, _ = listener.accept()
-        if not os.fork():
+        if not _fork():
             return launcher
         launcher.close()
 

@@ -36,13 +36,14 @@ def keep(
     gc.disable()  # Collections slow the import of Ray, and free nothing.
     report = os.dup(1)
     os.dup2(2, 1)
+    os.environ.update(stand_ins := ray_private.stand_in_environment())
     importlib.import_module("ray")  # once, for the fork server too
     server = os.path.join(folder, "fork")
     if sys.platform == "linux":  # Elsewhere, system libraries do not survive a fork.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay ours to find.
         fork_server.start(server, [*_ACTOR_MODULES, *modules], report)
     try:
-        for name in for_imports:
+        for name in [*for_imports, *stand_ins]:
             del os.environ[name]
         launcher = [sys.executable, "-PS", os.path.join(os.path.dirname(__file__), "launcher.py"), server]
         os.write(report, f"{ray_private.start_node(folder, ip, head, launcher)}\n".encode())

@@ -134,6 +134,14 @@ def _start_agent_when_called(listener: socket.socket, command: list[str], raylet
     subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | watch).wait()
 
 
+def stand_in_environment() -> dict[str, str]:
+    """For a process that workers are forked from: older Rays read these when they are imported.
+
+    The job's id means none yet, and the raylet ends with this process.
+    """
+    return {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
+
+
 def worker_script(command: list[str]) -> list[str]:
     """The script and arguments that a worker's command comes to, or none if it has a `runtime_env`."""
     if any(word.startswith("--serialized-runtime-env-context") for word in command):
