@@ -30,6 +30,7 @@ class FileSources:
         source = Npy(files)
         if not source.array.ndim:
             raise ValueError(f"{files[0].path} holds a scalar, which has no rows.")
+        _ = source.spec, source.size  # Learnt now, so that a file replaced later fails where it is read.
         return cls(source)
 
     @classmethod

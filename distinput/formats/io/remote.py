@@ -24,7 +24,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _LOOK_UPS = 64  # at once
-_FETCHES = 128  # at once, for one call
+MAX_FETCHES = 256  # at once, for one call
 
 
 def fetch(file: "File", start: int, stop: int) -> Future[bytes]:
@@ -39,7 +39,7 @@ def fetch_all(ranges: Sequence[tuple["File", int, int]]) -> list[bytes | OSError
         except OSError as error:
             return error
 
-    return _wait(_map(outcome, ranges, _FETCHES))
+    return _wait(_map(outcome, ranges, MAX_FETCHES))
 
 
 def match_all(

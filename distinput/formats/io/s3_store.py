@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
+from distinput.formats.io.remote import MAX_FETCHES
 from distinput.formats.io.retries import Refusal, is_lasting
 from distinput.formats.io.stores import Store, open_filesystem
 
@@ -79,8 +80,13 @@ class S3Store(Store):
             options["client_kwargs"] = {**(options.get("client_kwargs") or {}), "region_name": self._region}
         filesystem, key = super()._new_filesystem(options)
         filesystem.connect()
-        self._http = open_filesystem("http://", {})[0]
+        self._http = open_filesystem("http://", {"get_client": _session})[0]
         return filesystem, key
+
+
+async def _session(**options: Any) -> aiohttp.ClientSession:
+    """aiohttp's usual 100 connections would leave the processor idle while small objects are awaited."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=MAX_FETCHES), **options)
 
 
 def sign(url: URL, credentials: Any, region: str, now: str) -> dict[str, str]:
