@@ -58,6 +58,10 @@ def test_what_is_skipped_is_not_walked(name):
     assert np.ravel(next(iter(dataset.skip(FAR)))).tolist() == first
 
 
+def test_nor_is_it_walked_to_learn_the_spec():
+    assert digits.shuffle(4).batch(3).skip(FAR).map(np.sum).element_spec.dtype == np.int64
+
+
 @pytest.mark.parametrize("join", [lambda d: D.zip(D.range(9), d), lambda d: d.concatenate(D.range(9))])
 def test_a_failed_read_is_still_not_skipped_in_silence(join):
     def broken():

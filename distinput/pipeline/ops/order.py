@@ -128,8 +128,7 @@ class Stride(Positional):
     call: str
 
     def run(self, context: Context, state: State) -> Blocks:
-        start = None if context.probing else self.input.seek(self.first)  # A probe's states are its own.
-        inner, first = state or start or (None, self.first)
+        inner, first = state or self.input.seek(self.first) or (None, self.first)
         for start, block in self.input.run(self.upstream(context), inner):
             if len(kept := _pick(block, first, self.step)):
                 yield [start, first], kept

@@ -8,7 +8,7 @@ import numpy as np
 
 from distinput.pipeline.core.blocks import Block, Concrete
 from distinput.pipeline.core.columns import Selection, as_array, select
-from distinput.pipeline.core.cursor import Cursor, Mark
+from distinput.pipeline.core.cursor import Cursor, Mark, skipping
 from distinput.pipeline.core.hashing import mix, permutation, permuted
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.node import Blocks, Context, FileOrder, Node, Seed, State
@@ -26,10 +26,11 @@ class Shuffle(Node):
     reshuffle: bool
 
     def run(self, context: Context, state: State) -> Blocks:
-        if context.probing:
-            yield from self.input.run(context, state)
-            return
         start, position = state or (None, 0)
+        if context.probing:
+            inner, skip = start or (None, 0)
+            yield from skipping(self.input.run(context, inner), skip)
+            return
         key = context.order_key(self.seed.value, self.reshuffle)
         order = FileOrder(self.seed.value, self.reshuffle, self.window, self._keeps_neighbours)
         cursor, window = Cursor(self.input, context._replace(file_order=order), start), self.window
