@@ -17,6 +17,7 @@ from pathlib import Path
 import ray
 
 from distinput.runtime import user_modules
+from distinput.runtime.own_code import is_library
 
 # Ray sets these for each actor, as its options say.
 _RAYS_PREFIXES = ("RAY_", "ONEAPI_DEVICE_SELECTOR", "NEURON_RT_VISIBLE_", "TPU_VISIBLE_", "HABANA_VISIBLE_")
@@ -73,7 +74,7 @@ class Settings:
                 os.environ.pop(name, None)
             if os.path.isdir(self._folder):  # Another machine may not have it.
                 os.chdir(self._folder)
-            own = [entry for entry in self._path if not user_modules.is_library(entry)]
+            own = [entry for entry in self._path if not is_library(entry)]
             sys.path[:] = dict.fromkeys([*own, *sys.path])
             sys.argv[:] = self._argv
             user_modules.restore_all(self._modules)

@@ -1,53 +1,26 @@
 """The code and plain data of the user's own modules, as the caller has them, restored in an actor."""
 
-import argparse
-import collections
 import copy
-import dataclasses
 import enum
 import functools
-import hashlib
 import importlib
 import inspect
 import marshal
-import os
 import pickle
-import random
 import secrets
-import site
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import PurePath
-from types import FunctionType, ModuleType, NoneType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
-from ray import cloudpickle
 
+from distinput.runtime import plain_data
 from distinput.runtime.guards import Guards
-
-_MAIN = ("__main__", "__mp_main__")  # The second is the main script's name in a spawned process.
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        os.path.dirname(os.path.dirname(__file__)),
-        os.path.dirname(ray.__file__),
-    )
-)
-_PLAIN = (
-    *(complex, range, PurePath, enum.Enum, np.ndarray, np.generic, np.dtype, argparse.Namespace),
-    *(SimpleNamespace, tuple, collections.OrderedDict, collections.defaultdict, collections.Counter),
-)
-_REBUILDERS = ("builtins", "copyreg", "numpy")
-_LARGE_BYTES = 1 << 20
+from distinput.runtime.own_code import CachedFunction, is_own
 
 
 class Module(NamedTuple):
@@ -62,7 +35,7 @@ class Module(NamedTuple):
 
 def describe_all() -> dict[str, Module]:
     return {
-        name: _describe(name, module) for name, module in sys.modules.copy().items() if _is_own(name, module)
+        name: _describe(name, module) for name, module in sys.modules.copy().items() if is_own(name, module)
     }
 
 
@@ -106,8 +79,9 @@ def _restore(name: str, before: Module | None) -> None:
     for place, data in changes.items():
         owner, attribute = _locate(module, place)
         if owner and attribute not in withheld:
-            stored = wanted.large.get(place)
-            setattr(owner, attribute, copy.deepcopy(ray.get(stored)) if stored else pickle.loads(data))
+            large = ray.get(wanted.large[place]) if place in wanted.large else None
+            with suppress(Exception):  # If it does not unpickle, the import's value stays.
+                setattr(owner, attribute, pickle.loads(data) if large is None else copy.deepcopy(large))
 
 
 def _locate(module: ModuleType, place: str) -> tuple[Any, str]:
@@ -118,7 +92,7 @@ def _locate(module: ModuleType, place: str) -> tuple[Any, str]:
 def _present(module: ModuleType, place: str) -> bytes | None:
     """The fingerprint of what is there: empty if nothing is, and `None` if it is not plain data."""
     owner, attribute = _locate(module, place)
-    return _fingerprint(vars(owner)[attribute])[0] if owner and attribute in vars(owner) else b""
+    return plain_data.fingerprint(vars(owner)[attribute])[0] if owner and attribute in vars(owner) else b""
 
 
 def _flags(module: ModuleType, wanted: Module) -> set[str]:
@@ -173,56 +147,6 @@ def importing() -> Iterator[None]:
                 _restore(name, None)
 
 
-class _PlainPickler(pickle.Pickler):
-    """Refuses what is not plain data. Python does not ask it about numbers, text and built-in containers."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) or inspect.isroutine(value):  # These go by name, to rebuild values.
-            home = str(getattr(value, "__module__", None)).partition(".")[0]
-            is_plain = home in _REBUILDERS or (isinstance(value, type) and _is_plain_type(value))
-        else:
-            is_plain = _is_plain_type(type(value))
-        if not is_plain:
-            raise pickle.PicklingError
-        return NotImplemented
-
-
-def _is_plain_type(kind: type) -> bool:
-    is_data = issubclass(kind, _PLAIN) or dataclasses.is_dataclass(kind)
-    return is_data and kind.__module__ not in _MAIN and kind is not np.memmap
-
-
-class _Digest:
-    """A file that hashes what is written to it, and keeps only the start."""
-
-    def __init__(self) -> None:
-        self.hash, self.start = hashlib.sha256(), bytearray()
-
-    def write(self, data: Any) -> None:
-        view = pickle.PickleBuffer(data).raw()
-        self.hash.update(view)
-        self.start += view[: _LARGE_BYTES - len(self.start)]
-
-
-def _fingerprint(value: Any) -> tuple[bytes | None, bool]:
-    """The pickle of a value that is plain data through and through, or its digest, and whether it is that."""
-    if callable(value) or type(value) is ModuleType:
-        return None, False
-    if type(value) in (
-        int,
-        float,
-        bool,
-        NoneType,
-    ):  # Most are, and a pickler of our own takes longer to make.
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL), False
-    try:
-        _PlainPickler(digest := _Digest(), pickle.HIGHEST_PROTOCOL).dump(value)
-    except Exception:  # Whatever stops it, the actor keeps the value that its own import made.
-        return None, False
-    is_large = len(digest.start) == _LARGE_BYTES
-    return digest.hash.digest() if is_large else bytes(digest.start), is_large
-
-
 def _describe(name: str, module: ModuleType) -> Module:
     if name not in _versions or _versions[name][0] is not module.__spec__:
         _versions[name] = module.__spec__, secrets.token_hex(8)
@@ -234,7 +158,7 @@ def _describe(name: str, module: ModuleType) -> Module:
         if is_as_written and (function := _function(module, value)):
             code[place] = function.__code__
         elif not attribute.startswith("__"):
-            fingerprint, is_large = _fingerprint(value)
+            fingerprint, is_large = plain_data.fingerprint(value)
             if fingerprint:
                 data[place] = fingerprint
             else:
@@ -260,60 +184,13 @@ def _places(module: ModuleType) -> dict[str, tuple[Any, str]]:
 
 def _function(module: ModuleType, value: Any) -> FunctionType | None:
     """The function of `module` that `value` is, or wraps."""
-    if type(value) not in (FunctionType, staticmethod, classmethod, _Cached):
+    if type(value) not in (FunctionType, staticmethod, classmethod, CachedFunction):
         return None
     value = inspect.unwrap(value)
     return value if type(value) is FunctionType and value.__globals__ is vars(module) else None
 
 
-def _is_own(name: str, module: Any) -> bool:
-    """Not the main script, whose functions are pickled with their code and the globals that they use."""
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return type(file) is str and _is_own_file(file) and module.__name__ == name and name not in _MAIN
-
-
-@functools.cache  # A program has thousands of modules, and each distribute asks about all.
-def _is_own_file(path: str) -> bool:
-    return path.endswith(".py") and not is_library(path)
-
-
-def is_library(path: str) -> bool:
-    return f"{path}{os.sep}".startswith(_LIBRARIES) or "site-packages" in path
-
-
-def _reduce_cached(function: Any) -> Any:
-    """A function with an `lru_cache` pickles by name, which an actor cannot look up in the main script."""
-    is_importable = "<locals>" not in function.__qualname__ and function.__module__ not in _MAIN
-    if is_importable and function.__module__ not in cloudpickle.list_registry_pickle_by_value():
-        return function.__qualname__
-    return _cached, (function.__wrapped__, function.cache_parameters())
-
-
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _reduce_generator(generator: Any) -> Any:
-    """`from random import choice` gives a method of the global generator, of which a copy is never seeded."""
-    if generator is _global_generator(type(generator)):
-        return _global_generator, (type(generator),)
-    return generator.__reduce__()
-
-
-def _global_generator(kind: type) -> Any:
-    method: Any = random.random if kind is random.Random else np.random.rand
-    return method.__self__
-
-
-_Cached = type(functools.cache(id))
-cloudpickle.CloudPickler.dispatch[_Cached] = _reduce_cached
-for _kind in random.Random, np.random.RandomState:
-    cloudpickle.CloudPickler.dispatch[_kind] = _reduce_generator
-
 _imports = threading.local()
 _versions: dict[str, tuple[ModuleSpec | None, str]] = {}  # in the caller; a reload makes a new spec
 _imported: dict[str, str] = {}  # in an actor: the version that each module was imported as
 _wanted: dict[str, Module] = {}  # in an actor
-
-if (_main := sys.modules.get("__mp_main__")) and _main.__name__ == "__mp_main__":
-    cloudpickle.register_pickle_by_value(_main)  # An actor cannot import it either.

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import distinput as di
+from distinput.runtime.plain_data import fingerprint
 from distinput.runtime.settings import Settings
 
 MODULE = """
@@ -80,6 +81,44 @@ def test_plain_data_in_the_users_modules(strategy, write_module):
     assert in_worker(strategy, lambda x: importlib.import_module(name).look(x)) == expected
     module.size = 224
     assert in_worker(strategy, module.look) == module.look(0)
+
+
+OBJECTS = """
+    import os
+
+    class Config:
+        def __init__(self):
+            self.size, self.resize = 224, max
+
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    class Reader:
+        def __init__(self):
+            self.opened_by = os.getpid()
+
+        def close(self): ...
+
+    config, options, reader = Config(), Options(rate=1), Reader()
+
+    def look(_):
+        return repr((config.size, config.resize(1, 2), options.rate, reader.opened_by == os.getpid()))
+"""
+
+
+def test_objects_that_hold_only_settings_are_plain_data(strategy, write_module):
+    module = write_module("one", OBJECTS)
+    module.config.size, module.config.resize, module.options["rate"] = 384, min, 2
+    assert in_worker(strategy, module.look) == repr((384, 1, 2, True))
+
+
+def test_tensors_and_dtypes_are_plain_data():
+    torch = pytest.importorskip("torch")
+    first, again = ({"mean": torch.ones(3), "dtype": torch.half, "on": torch.device("cpu")} for _ in range(2))
+    assert (data := fingerprint(first)[0]) == fingerprint(again)[0] and repr(pickle.loads(data)) == repr(
+        first
+    )
+    assert fingerprint([torch.nn.Linear(1, 1)])[0] is None
 
 
 LAZY = """
