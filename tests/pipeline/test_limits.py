@@ -5,9 +5,11 @@ import threading
 import tracemalloc
 from collections import Counter, UserDict
 from dataclasses import dataclass
+from itertools import islice
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -182,3 +184,11 @@ def test_a_cancelled_run_stops_within_its_block(threads):
     with pytest.raises(Cancelled):
         block.force()
     assert len(calls) < 5000
+
+
+def test_a_mix_of_many_text_sources_shares_one_budget_for_reading(tmp_path):
+    (path := tmp_path / "lines.txt").write_text(("word " * 20 + "\n") * 20_000)
+    batches = iter(D.sample_from_datasets([D.from_text(path) for _ in range(200)], seed=0).batch(256))
+    before = psutil.Process().memory_info().rss
+    assert sum(map(len, islice(batches, 8))) == 2048
+    assert psutil.Process().memory_info().rss - before < 100 << 20  # The sources hold 400 MB.
