@@ -63,3 +63,17 @@ def test_datasets_of_unknown_length_share_a_task_unless_they_turn_out_long(long,
     simulation = Simulation(dataset, 2, 2)
     assert np.concatenate(simulation.values()).tolist() == np.concatenate(list(dataset)).tolist()
     assert long or simulation.counts["syncs"] < 200
+
+
+def test_rows_of_short_lists_stay_as_they_are_and_are_copied():
+    kept = [[[x], [x, x]] for x in range(100)]
+    dataset = (
+        D.range(100).flat_map(lambda x: D.from_sequence(kept[x])).map(lambda row: row.append(0) or len(row))
+    )
+    assert list(dataset) == list(dataset) == [2, 3] * 100
+
+
+def test_a_row_that_a_list_has_lost_is_a_bad_record():
+    dataset = D.from_sequence(rows := [1, 2, 3])
+    rows.pop()
+    assert list(dataset.ignore_errors()) == [1, 2]

@@ -96,8 +96,8 @@ class Caller:
     @contextmanager
     def drawing_from(self, stream: generators.Stream, made: list[Any]) -> Iterator[None]:
         """For a generator, which adds its values to `made`."""
-        borrow = generators.borrow(True, self._may_steer())
-        with borrow as lent, self._lock, stream.resumed() if lent else nullcontext():
+        borrow, on_trial = generators.borrow(True, self._may_steer()), self.habit.calls < _TRIAL_CALLS
+        with borrow as lent, self._lock, stream.resumed(on_trial) if lent else nullcontext():
             yield
         self.habit.calls += len(made)
         self.habit.draws |= stream.is_used

@@ -93,6 +93,7 @@ class Stream:
     """The generators as a function would have them in a process of its own, over many calls."""
 
     def __init__(self, seeds: Sequence[int]):
+        self.ended = False
         self._seeds = seeds
         self._state: tuple[Any, ...] | None = None  # once it has been drawn from
 
@@ -101,13 +102,15 @@ class Stream:
         return self._state is not None
 
     @contextmanager
-    def resumed(self) -> Iterator[None]:
-        """Goes inside a `borrow`."""
+    def resumed(self, on_trial: bool) -> Iterator[None]:
+        """Goes inside a `borrow`. The last call is checked for a draw only `on_trial`, as that is costly."""
         if self._state:
             set_state(self._state)
         else:
             seed(self._seeds)
         yield
+        if self.ended and not on_trial:
+            return
         state = get_state()
         if self._state or drawn_since(self._seeds):
             self._state = state

@@ -52,6 +52,7 @@ _SHORT_ROWS = 1024
 _COPIED_BYTES = 8 << 20
 _ROWS_AT_ONCE = 64  # in a call of `__getitems__`, which cannot be stopped
 _HELD = Limit(0.02, 2 << 20)  # how long a generator's elements wait for more, and how large they get
+_FIRST_DRAWN = 32  # from a generator that has run before. Each block costs a seeding, and many may be short.
 
 
 def place_of(context: Context, number: int = 0, *location: Any) -> Place:
@@ -71,6 +72,10 @@ class Indexable(Node):
     def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
         """As many of the first rows at `index` as `limit` allows."""
         return self.load(index, origins, caller.context.meter)
+
+    def listed(self, index: Index) -> list[Any] | None:
+        """The rows at `index`, if they are in a plain list, so that no code of the user's has to run."""
+        return None
 
     def seek(self, count: int) -> Mark | None:
         return [None, count]
@@ -119,22 +124,31 @@ class Indexed(Block):
         source = self._source
         return source is other._source and (not source.calls_user or self._caller.draws_like(other._caller))
 
-    def _is_costly(self) -> bool:
-        return self._source.calls_user or self._source.reads_files or len(self) >= _SHORT_ROWS
-
     @classmethod
     def merge(cls, blocks: Sequence["Indexed"]) -> Block | None:
-        first = blocks[0]
-        if sum(map(len, blocks)) <= HUGE_ROWS and all(block._loads_like(first) for block in blocks):
+        first, lengths = blocks[0], [len(block._index) for block in blocks]
+        if sum(lengths) <= HUGE_ROWS and all(block._loads_like(first) for block in blocks):
             index = join_indices([block._index for block in blocks])
             return Indexed(first._source, index, join_origins(blocks), first._caller)
-        if any(block._is_costly() for block in blocks):
+        if max(lengths) >= _SHORT_ROWS:
             return None
+        if any(block._source.calls_user or block._source.reads_files for block in blocks):
+            return cls._in_one_list(blocks)
         # Copying a few small rows costs less than keeping track of where each one is.
         tables = [first.force().table()]
-        if tables[0].nbytes() * sum(map(len, blocks)) > _COPIED_BYTES * len(first):
+        if tables[0].nbytes() * sum(lengths) > _COPIED_BYTES * len(first):
             return None
         return Table.merge(tables + [block.force().table() for block in blocks[1:]])
+
+    @staticmethod
+    def _in_one_list(blocks: Sequence["Indexed"]) -> Block | None:
+        rows: list[Any] = []
+        for block in blocks:
+            if (listed := block._source.listed(block._index)) is None:
+                return None
+            rows += listed
+        source = FromSequence(rows, len(rows))
+        return Indexed(source, range(len(rows)), join_origins(blocks), blocks[0]._caller)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,18 +209,23 @@ class FromSequence(Indexable):
     calls_user: ClassVar[bool] = True
     exact = False
 
+    def listed(self, index: Index) -> list[Any] | None:
+        if type(self.sequence) not in (list, tuple) or len(self.sequence) < self.length:
+            return None
+        return [self.sequence[row] for row in (index if isinstance(index, range) else index.tolist())]
+
     def load_first(self, index: Index, origins: Origins, caller: Caller, limit: Limit) -> Concrete:
-        numbers, is_listed = Rows(as_array(index).tolist(), origins), type(self.sequence) in (list, tuple)
+        if (rows := self.listed(index)) is not None:
+            return Rows(rows, origins, raw=True, shared=True)
+        numbers = Rows(as_array(index).tolist(), origins)
         with caller.context.meter.stage(self.stage):
-            if is_listed:  # Indexing these runs no code of the user's.
-                loaded = call_each(self.sequence.__getitem__, numbers, self.stage)
-            elif not hasattr(self.sequence, "__getitems__"):
+            if not hasattr(self.sequence, "__getitems__"):
                 loaded = call_each(self.sequence.__getitem__, numbers, self.stage, caller=caller, limit=limit)
             elif not caller.habit.draws and (together := self._together(numbers, caller, limit)):
                 loaded = together
             else:
                 loaded = call_each(self._alone, numbers, self.stage, caller=caller, limit=limit)
-        if not is_listed and any(map(is_unread_image, nest.leaves(tuple(loaded.items[:1])))):
+        if any(map(is_unread_image, nest.leaves(tuple(loaded.items[:1])))):
             # It opens images for a later function to decode, perhaps in threads or at a smaller size.
             items = [copy_value(item, reads=False) for item in loaded.items]
             return Rows(items, loaded.origins, loaded.failed, raw=True)
@@ -272,24 +291,26 @@ class FromGenerator(Node):
             position += len(block)
 
     def _parts(self, context: Context, position: int, place: Place) -> Iterator[Part]:
-        caller, pace, values, failed, ended = Caller(self, context), Pace(), None, False, False
+        caller, pace, values, failed = Caller(self, context), Pace(), None, False
         keys = generator_keys(context.global_seed, context.epoch, mix(*place.key_parts))
         draws = generators.Stream([key >> 32 for key in keys])
-        while not ended:
+        count = _FIRST_DRAWN if caller.habit.calls else 1
+        while not draws.ended:
             items: list[Any] = []
             start = perf_counter()
             with context.meter.stage(self.stage), caller.drawing_from(draws, items):
                 try:
                     if values is None:
                         values = islice(self.fn(), position, None)
-                    ended = _draw(values, pace.count(), Watch(_HELD, context.meter), items)
+                    draws.ended = _draw(values, count, Watch(_HELD, context.meter), items)
                 except Exception as error:
                     items.append(Failure(self.stage, error, place, position + len(items), Loss.REST))
-                    failed = ended = True
+                    failed = draws.ended = True
             if not items:
                 return
             block = Rows(items, nowhere(len(items)), failed, raw=True)
             pace.update(len(block), perf_counter() - start, block.nbytes())
+            count = pace.count()
             yield Part(block)
             position += len(block)
 
