@@ -47,6 +47,7 @@ VAST = {
     "enumerate": (digits.enumerate(3), [FAR + 3, 0]),
     "concatenate": (digits.take(FAR // 2 + 1).concatenate(digits), [9]),
     "window": (digits.map(abs).window(3, 2).skip(1), [2, 3, 4]),
+    "seeded": (digits.with_options(seed=0), [0]),
     "shard": (digits.shard(7, 4), [4]),
     "rebatch": (digits.skip(5).batch(7).rebatch(2), [5, 6]),
 }

@@ -13,6 +13,7 @@ import random
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,9 @@ class Seeded(Node):
 
     def run(self, context: Context, state: State) -> Blocks:
         return self.input.run(context, state)
+
+    def seek(self, count: int) -> list[Any] | None:
+        return self.input.seek(count)
 
     def describe(self) -> str:
         return f"with_options(seed={self.value})"
