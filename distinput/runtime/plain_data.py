@@ -47,12 +47,13 @@ class _PlainPickler(pickle.Pickler):
     """Refuses what is not plain data. Python does not ask it about numbers, text and built-in containers."""
 
     def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
         if isinstance(value, type) or inspect.isroutine(value):  # These go by name.
             is_plain = getattr(value, "__module__", None) not in MAIN
-        elif type(value) is tensor_type() and (reduced := reduce_tensor(value)) is not NotImplemented:
+        elif kind is tensor_type() and (reduced := reduce_tensor(value)) is not NotImplemented:
             return reduced
         else:
-            is_plain = _is_plain_type(type(value))
+            is_plain = _is_plain_type(kind)
         if not is_plain:
             raise pickle.PicklingError
         return NotImplemented

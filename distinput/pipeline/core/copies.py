@@ -33,7 +33,7 @@ def copy_value(value: Nest, reads: bool = True) -> Nest:
 
     Copying an image that has only been opened decodes it. Without `reads`, such a one is left as it is.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in IMMUTABLE:
         return value
     if kind is dict:
@@ -66,7 +66,8 @@ def with_own_cells(copied: np.ndarray | Ragged) -> np.ndarray | Ragged:
 
 def is_unread_image(value: Any) -> bool:
     """Whether it is a PIL image that has been opened, and not yet decoded."""
-    return isinstance(value, getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())) and bool(value.tile)
+    module = sys.modules.get("PIL.ImageFile")
+    return isinstance(value, getattr(module, "ImageFile", ())) and bool(getattr(value, "tile", None))
 
 
 def _are_immutable(values: list[Any]) -> bool:
@@ -131,6 +132,7 @@ class _Pickler(pickle.Pickler):
         kind: Any = type(value)
         if kind in IMMUTABLE and kind is not bytes:
             return None
+        maker: Callable[[], Any] | None
         if _is_array(kind):
             maker, objects = partial(_copy_array, value), value.nbytes // _BYTES_TO_AN_OBJECT
         elif kind is bytes or _is_left_alone(kind) or (not self._reads and is_unread_image(value)):
