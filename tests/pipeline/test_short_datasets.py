@@ -1,4 +1,4 @@
-"""`flat_map` and `interleave` over many short datasets."""
+"""`flat_map`, `interleave` and mixes over many short datasets."""
 
 import math
 from collections import deque
@@ -13,7 +13,7 @@ from simulation import Simulation
 import distinput as di
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Context
-from distinput.pipeline.ops import interleaving, nested
+from distinput.pipeline.ops import interleaving, mix, nested
 
 D = di.Dataset
 
@@ -77,3 +77,11 @@ def test_a_row_that_a_list_has_lost_is_a_bad_record():
     dataset = D.from_sequence(rows := [1, 2, 3])
     rows.pop()
     assert list(dataset.ignore_errors()) == [1, 2]
+
+
+def test_a_mix_of_many_short_datasets_wastes_few_draws_where_they_end(monkeypatch):
+    counts, draw = [], mix.draw
+    monkeypatch.setattr(mix, "draw", lambda *arguments: counts.append(arguments[-1]) or draw(*arguments))
+    sources = [D.range(100 * at, 100 * at + 100) for at in range(100)]
+    assert sorted(D.sample_from_datasets(sources, seed=0)) == list(range(10_000))
+    assert sum(counts) < 80_000

@@ -21,6 +21,8 @@ from distinput.pipeline.ops.combine import Concatenate, Union
 
 Weights = Mapping[str, float]  # by label, in the order of the draw
 
+_FEW_DRAWS = 128
+
 
 @dataclass
 class _Source:
@@ -45,6 +47,7 @@ class _ByCount:
         self._weights = np.array(weights)
         self._key = key
         self._block_sizes = np.array([source.cursor.ready() for source in sources])  # 0 once it has ended
+        self._reach = math.inf  # Draws past a source's end are wasted, so after one they start few again.
 
     def choose(self, position: int, most: int) -> np.ndarray:
         """The sources of the next elements, which are then at hand; none at the end."""
@@ -53,13 +56,14 @@ class _ByCount:
             return np.empty(0, np.int64)
         weights = np.where(live, self._weights, 0)
         # So many draws read about one more block from each source, at the most.
-        count = int(min(most, (self._block_sizes[live] * (weights.sum() / weights[live])).min()))
+        count = int(min(most, self._reach, (self._block_sizes[live] * (weights.sum() / weights[live])).min()))
         choices = draw(self._key, weights, position, count)
         by_source, counts = grouped(choices, len(live))
         firsts = counts.cumsum() - counts
         for number in counts.nonzero()[0].tolist():
             if (left := self._sources[number].cursor.fill(counts[number] + 1)) <= counts[number]:
                 count = min(count, by_source[firsts[number] + left - 1] + 1)  # The odds change where it ends.
+        self._reach = 2 * count + _FEW_DRAWS
         return choices[:count]
 
     def take(self, number: int, count: int) -> Block:
