@@ -64,12 +64,30 @@ def refuse_two(number: int) -> int:
     return number
 
 
-def run_of_256(start: int) -> Dataset:
-    return Dataset.range(start, start + 256)
+def run_of(length: int, start: int) -> Dataset:
+    return Dataset.range(start, start + length)
 
 
-def runs_of_256(x: Inputs) -> list[np.ndarray]:
-    return [np.arange(start, start + 256) for start in range(0, x.rows, 256)]
+def runs_of(length: int, x: Inputs) -> list[np.ndarray]:
+    return [np.arange(start, start + length) for start in range(0, x.rows, length)]
+
+
+def flat_mapped(length: int) -> Case:
+    return Case(
+        SOME,
+        lambda x: Dataset.range(0, x.rows, length).flat_map(partial(run_of, length)).batch(BATCH),
+        lambda x: slices(np.concatenate(runs_of(length, x))),
+    )
+
+
+def interleaved(length: int) -> Case:
+    return Case(
+        SOME,
+        lambda x: Dataset.range(0, x.rows, length).interleave(partial(run_of, length), 4).batch(BATCH),
+        lambda x: slices(
+            np.concatenate([np.stack(runs, 1).ravel() for runs in chunks(runs_of(length, x), 4)])
+        ),
+    )
 
 
 CASES = {
@@ -231,16 +249,10 @@ CASES = {
         lambda x: Dataset.range(x.rows).filter(is_even, vectorized=True).batch(BATCH),
         lambda x: slices(x.numbers[is_even(x.numbers)]),
     ),
-    "flat_map": Case(
-        SOME,
-        lambda x: Dataset.range(0, x.rows, 256).flat_map(run_of_256).batch(BATCH),
-        lambda x: slices(np.concatenate(runs_of_256(x))),
-    ),
-    "interleave": Case(
-        SOME,
-        lambda x: Dataset.range(0, x.rows, 256).interleave(run_of_256, 4).batch(BATCH),
-        lambda x: (np.stack(runs, 1).ravel() for runs in chunks(runs_of_256(x), 4)),
-    ),
+    "flat_map": flat_mapped(256),
+    "flat_map, 8 rows each": flat_mapped(8),
+    "interleave": interleaved(256),
+    "interleave, 8 rows each": interleaved(8),
     "ignore_errors": Case(
         SOME,
         lambda x: Dataset.range(x.rows).map(refuse_two).ignore_errors().batch(BATCH),
