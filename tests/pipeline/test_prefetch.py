@@ -112,6 +112,20 @@ def test_a_function_that_could_steer_but_makes_no_draw_is_read_ahead(use):
     eventually(lambda: len(made) > 20_000)
 
 
+@pytest.mark.parametrize(
+    "late", [lambda d: d.map(lambda _: random.random()), lambda d: d.filter(lambda _: random.random() < 0.5)]
+)
+def test_a_function_that_a_cache_comes_to_late_is_seeded_though_a_thread_reads_ahead(late):
+    def build():
+        early = di.Dataset.range(3000).map(float)
+        return early.concatenate(late(di.Dataset.range(50).map(float))).cache().with_options(seed=0)
+
+    iterator = iter(build().prefetch(2500))
+    found = list(islice(iterator, 1000))
+    time.sleep(0.05)
+    assert [*found, *iterator] == list(build())
+
+
 def test_a_thread_that_stands_still_keeps_nobody_out_of_a_cache():
     cached = di.Dataset.range(3000).map(cropped).cache()
     iterator = iter(cached.pack(16).prefetch(500))

@@ -1,10 +1,10 @@
 """Keeping a pipeline's elements in memory, each computed when it is first asked for."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count as count_from
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 from distinput.pipeline.core.origins import Origins
-from distinput.pipeline.core.seeds import CacheSeed
+from distinput.pipeline.core.seeds import CacheSeed, runs_user_code
 from distinput.pipeline.core.tasks import deferred, spread
 from distinput.pipeline.ops.nested import FlatMap
 from distinput.ragged import offsets_of
@@ -41,10 +41,9 @@ from distinput.ragged import offsets_of
 class Page:
     """One lazy block, and those of its elements that have been computed."""
 
-    def __init__(self, block: Block, meter: Meter, is_first: bool):
+    def __init__(self, block: Block, may_steer: Callable[[], bool]):
         self.origins = block.origins
-        self._is_first = is_first  # Until it is read, the meter knows nothing of its functions.
-        self._meter = meter
+        self._may_steer = may_steer
         self._block = block
         self._failures = block.failures()  # Those found by computing must not change what `skip` keeps later.
         self._pieces: list[Concrete] = []
@@ -59,8 +58,7 @@ class Page:
         return np.flatnonzero(np.isin(as_array(index), self._failures)).tolist() if self._failures else []
 
     def read(self, index: Index, origins: Origins) -> Concrete:
-        may_steer = bool(self._meter.steering) or (self._is_first and not self._stored)
-        with Locked(self._stored < len(self) and may_steer), self._lock:
+        with Locked(self._stored < len(self) and self._may_steer()), self._lock:
             if self._stored == len(self):
                 block = self._block.take(as_selection(index)).force()
             else:
@@ -84,6 +82,16 @@ class Page:
         if self._stored == len(self):  # The inputs can go.
             self._block = _compact(join(self._pieces).force().take(self._slots).force())
             self._pieces, self._slots = [self._block.force()], np.arange(len(self))
+
+
+def _has_habit(node: Node) -> bool:
+    return runs_user_code(node) and type(getattr(node, "sequence", None)) not in (list, tuple)
+
+
+def _may_steer(stages: set[Any], meter: Meter) -> bool:
+    """Whether a function may have to be seeded. One that has yet to be called may, and too late to say so."""
+    habits: dict[Any, Any] = meter.habits.copy()
+    return bool(meter.steering or stages - {stage for (stage, *_), habit in habits.items() if habit.calls})
 
 
 def _compact(block: Concrete) -> Concrete:
@@ -139,6 +147,7 @@ class Store:
     def __init__(self, node: Node, seed: int):
         self.seed = seed
         self._node = node
+        self._stages = set(map(stage_of, filter(_has_habit, node.walk())))
         self._pages: list[Page] = []
         self._cursor: Cursor | None = None
         self._mark: Mark | None = None
@@ -154,8 +163,8 @@ class Store:
 
     def page(self, number: int, context: Context) -> Block | None:
         meter = self._meter = self._meter or context.meter
-        may_steer = not self._pages or (number == len(self._pages) and bool(meter.steering))
-        with Locked(may_steer), self._lock:
+        may_steer = partial(_may_steer, self._stages, meter)
+        with Locked(number == len(self._pages) and may_steer()), self._lock:
             if number == len(self._pages):
                 # A cursor that was interrupted is not kept: it would look as if it had ended.
                 cursor, self._cursor = (
@@ -163,7 +172,7 @@ class Store:
                     None,
                 )
                 if count := cursor.ready():
-                    self._pages.append(Page(cursor.take(count), meter, not number))
+                    self._pages.append(Page(cursor.take(count), may_steer))
                 self._cursor, self._mark = cursor, cursor.mark()
             page = self._pages[number] if number < len(self._pages) else None
         return None if page is None else Cached(page, range(len(page)), page.origins)
