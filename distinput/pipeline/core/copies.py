@@ -36,6 +36,8 @@ def copy_value(value: Nest, reads: bool = True) -> Nest:
     kind: Any = type(value)
     if kind in IMMUTABLE:
         return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
     if kind is dict:
         return {key: copy_value(child, reads) for key, child in value.items()}
     if kind is list and _are_immutable(value):
