@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +18,29 @@ PROBE_BYTES = 1 << 12
 MAX_EXACT_FLOAT = 1 << 53  # a float64 rounds integers past this
 
 
+@dataclass
+class Lines:
+    """Lines that are not split yet, since a reader that only passes them on would join them again."""
+
+    text: str  # in which each line ends with a newline
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.text.split("\n")[:-1])
+
+
 class Records(NamedTuple):
     """Consecutive records of one file; at least one.
 
-    `data` is a list with an element for each record, or a nest of columns. A column is an array
-    whose first axis is the record (`object` for str and bytes), or a `Ragged` whose rows are cells
+    `data` is a list or `Lines` with an element for each record, or a nest of columns. A column is an
+    array whose first axis is the record (`object` for str and bytes), or a `Ragged` whose rows are cells
     of varying length. `positions` (int64, rising) holds where each record starts.
     """
 
-    data: list[Nest] | Nest
+    data: list[Nest] | Lines | Nest
     positions: np.ndarray
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Records
+from distinput.formats.base import BadRecord, Lines, Records
 from distinput.formats.io.files import File
 from distinput.formats.isolate import isolate
 from distinput.formats.lines import Chunk, LineFormat, decode
@@ -30,8 +30,7 @@ class TextFormat(LineFormat):
             yield from isolate(partial(_lines, chunk), chunk.positions)
 
 
-def _lines(chunk: Chunk, first: int, stop: int) -> list[str]:
+def _lines(chunk: Chunk, first: int, stop: int) -> Lines:
     text = decode(chunk.data[chunk.starts[first] : chunk.ends[stop - 1]])
-    lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
-    del lines[stop - first :]
-    return lines
+    text = text.replace("\r\n", "\n") if "\r" in text else text
+    return Lines(text if text.endswith("\n") else text + "\n", stop - first)

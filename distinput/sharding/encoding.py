@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distinput import nest
+from distinput.formats.base import Lines
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table
@@ -115,14 +116,15 @@ def _of_leaf(leaf: Any) -> Column:
     return Column(columns.gather, leaf if isinstance(leaf, Ragged) else np.ascontiguousarray(leaf))
 
 
-def _of_values(values: Sequence[Any]) -> Column:
+def _of_values(values: Sequence[Any] | Lines) -> Column:
+    if isinstance(values, Lines):
+        return _of_text(values.text, "\n")
     first = values[0]
     kind: Any = type(first) if len(set(map(type, values))) == 1 else object
     if kind is str:
         with suppress(UnicodeEncodeError):  # half a surrogate pair
-            data = np.frombuffer("\0".join([*values, ""]).encode(), np.uint8)
-            if len(ends := np.flatnonzero(data == 0)) == len(values):
-                return Column(_texts, Ragged(data, np.append(0, ends + 1)))
+            if len((column := _of_text("\0".join([*values, ""]), "\0")).data) == len(values):
+                return column
     elif kind is bytes:
         return Column(_blobs, _joined(values))
     elif kind in (int, float, bool):
@@ -142,6 +144,12 @@ def _of_values(values: Sequence[Any]) -> Column:
     pickler = _RowPickler()
     pickles = list(map(pickler.dumps, values))
     return Column(partial(_unpickled, pickler.common), _joined(pickles))
+
+
+def _of_text(text: str, end: str) -> Column:
+    """A cell for each `end` in `text`."""
+    data = np.frombuffer(text.encode(), np.uint8)
+    return Column(partial(_texts, end), Ragged(data, np.append(0, np.flatnonzero(data == ord(end)) + 1)))
 
 
 def _joined(blobs: Sequence[bytes]) -> Ragged:
@@ -166,14 +174,14 @@ def _blobs(cells: Ragged, index: Index) -> list[bytes]:
     return [memory[start:stop].tobytes() for start, stop in _edges(cells, index)]
 
 
-def _texts(cells: Ragged, index: Index) -> list[str]:
-    """Each ends in a NUL, so neighbours are copied, decoded and split at one stroke."""
+def _texts(end: str, cells: Ragged, index: Index) -> list[str]:
+    """Each has its `end`, so neighbours are copied, decoded and split at one stroke."""
     rows = as_selection(index)
     starts, stops = cells.offsets[:-1][rows], cells.offsets[1:][rows]
     edges = np.ones(len(starts) + 1, bool)
     edges[1:-1] = starts[1:] != stops[:-1]
     runs = map(slice, starts[edges[:-1]].tolist(), stops[edges[1:]].tolist())
-    return b"".join(map(cells.values.data.__getitem__, runs)).decode().split("\0")[:-1]
+    return b"".join(map(cells.values.data.__getitem__, runs)).decode().split(end)[:-1]
 
 
 def _numbers(array: np.ndarray, index: Index) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import settings
 
-from distinput.formats.base import BadRecord
+from distinput.formats.base import BadRecord, Lines
 from distinput.formats.io.files import find_files
 from distinput.formats.lines import LineFormat
 from distinput.nest import map_leaves, unzip
@@ -54,7 +54,7 @@ def plain(value):
 
 
 def rows_of(block):
-    return block.data if isinstance(block.data, list) else unzip(iter, block.data)
+    return list(block.data) if isinstance(block.data, list | Lines) else unzip(iter, block.data)
 
 
 def records(form, file, start=0, stop=None):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distinput.formats.base import BadRecord, Format, Records, is_damage
+from distinput.formats.base import BadRecord, Format, Lines, Records, is_damage
 from distinput.formats.io.files import File
 from distinput.pipeline.core.blocks import Block, Rows, Table
 from distinput.pipeline.core.cursor import Mark
@@ -194,9 +194,12 @@ class FileReader:
             for read in format.read(file, start, stop):
                 if isinstance(read, Records):
                     block: Block = Table(read.data, range(len(read.positions)), nowhere(0))
-                    if isinstance(read.data, list):
+                    if isinstance(read.data, Lines):
+                        lines: Any = read.data if self._context.exchange.size > 1 else list(read.data)
+                        block = Rows(lines, nowhere(0))
+                    elif isinstance(read.data, list):
                         block = Rows(read.data, nowhere(0), raw=self._ragged is not None, ragged=self._ragged)
-                    outline = outline_of(read.data) if format.is_json and isinstance(block, Rows) else ""
+                    outline = outline_of(block.items) if format.is_json and isinstance(block, Rows) else ""
                     yield Part(block, (number, compact(read.positions), True, False, outline))
                 else:
                     yield failed(read, Loss.ELEMENT)
