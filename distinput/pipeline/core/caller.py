@@ -159,7 +159,7 @@ class _Seeded:
                 if not (habit.draws or habit.slow or habit.calls < _TRIAL_CALLS):
                     break
                 generators.seed(seeds)
-                self._unchecked = None if habit.draws else seeds
+                self._unchecked = None if habit.draws or habit.calls >= _TRIAL_CALLS else seeds
                 habit.calls += 1
                 yield (next(left),)
             else:
