@@ -9,6 +9,7 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from distinput.errors import check_int
 from distinput.pipeline.dataset import Dataset
+from distinput.runtime.cluster import ray_private
 from distinput.runtime.cluster.rendezvous import Ranks, meet
 from distinput.runtime.dataset import DistributedDataset, ReplicaStream
 from distinput.runtime.strategy import Strategy
@@ -64,7 +65,7 @@ class _TrainRanks(Ranks):
 
     def gather(self, value: T) -> list[T]:
         first = self.broadcast(ray.get_runtime_context().current_actor)
-        ray.get(first.__ray_call__.remote(_note, self.rank, value))
+        ray.get(ray_private.call_in(first, _note, self.rank, value))
         barrier()
         return self.broadcast([] if self.rank else [_gathered.pop(rank) for rank in range(self.size)])
 

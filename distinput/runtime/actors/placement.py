@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from distinput.runtime.cluster import embedded
+from distinput.runtime.cluster import embedded, ray_private
 
 MIN_START_SECONDS = 30.0  # for processes to start and import, however short the timeout for a step
 
@@ -45,7 +45,7 @@ def _strategy(options: dict[str, Any], node: str) -> Any:
     if not (asked := {name for name, amount in amounts.items() if amount}) and not any(
         map(options.get, _LABEL_OPTIONS)
     ):
-        return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+        return ray_private.preferring(node)
     # What the caller's own group has reserved, as under Ray Tune, cannot be had outside it.
     group = ray.util.get_current_placement_group() if "placement_group" not in options else None
     asked |= {name for name, option in (("CPU", "num_cpus"), ("memory", "memory")) if options.get(option)}

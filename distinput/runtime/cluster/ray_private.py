@@ -187,6 +187,18 @@ def node_ips(gcs: str) -> set[str]:
     return {node.node_manager_address for node in _core().GcsClient(address=gcs).get_all_node_info().values()}
 
 
+def preferring(node: str) -> Any:
+    """The scheduling strategy for `node`, or for any other if that is full or gone."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+
+
+def call_in(actor: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
+    """A reference to the result of `fn(instance, *arguments)` in the actor's process."""
+    return actor.__ray_call__.remote(fn, *arguments)
+
+
 def session_name() -> str:
     return _node().session_name
 
