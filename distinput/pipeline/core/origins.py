@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distinput.errors import DataError, sealed, unsealed
-from distinput.pipeline.core.columns import Index, Selection, as_array, select
+from distinput.pipeline.core.columns import Index, Selection, as_array, objects, select
 from distinput.pipeline.core.hashing import mix, scramble
 
 _MAX_DEPTH = 32  # The rest of a block may be taken thousands of times over, which would overflow the stack.
@@ -66,9 +66,7 @@ class Origins:
 
     @staticmethod
     def join(origins: Sequence["Origins"]) -> "Origins":
-        return Origins(
-            lambda: Resolved(*map(np.concatenate, zip(*(each.resolved for each in origins), strict=True)))
-        )
+        return Origins(partial(_joined, origins))
 
     def failure(self, index: int, stage: str, cause: BaseException | str) -> "Failure":
         return Failure(stage, cause, self.resolved.places[index], int(self.resolved.positions[index]))
@@ -105,11 +103,23 @@ class SourceOrigins(IndexedOrigins):
 
     def __init__(self, place: Place, positions: Index):
         super().__init__(partial(_in_place, place), positions)
+        self.place = place
 
 
 def _in_place(place: Place, positions: np.ndarray) -> Origins:
     keys = scramble(mix(*place.key_parts), positions)
     return Origins(partial(Resolved, np.full(len(positions), place), positions, keys))
+
+
+def _joined(origins: Sequence[Origins]) -> Resolved:
+    sources = [each for each in origins if isinstance(each, SourceOrigins)]
+    if len(sources) < len(origins):
+        return Resolved(*map(np.concatenate, zip(*(each.resolved for each in origins), strict=True)))
+    # A flat_map's datasets may be short, and hashing for each alone would cost more than they do.
+    runs, places = [as_array(each._index()) for each in sources], [each.place for each in sources]
+    lengths, positions = list(map(len, runs)), np.concatenate(runs)
+    keys = np.array([mix(*place.key_parts) for place in places], np.uint64).repeat(lengths)
+    return Resolved(objects(places).repeat(lengths), positions, scramble(keys, positions))
 
 
 def nowhere(count: int) -> Origins:
