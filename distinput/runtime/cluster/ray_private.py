@@ -46,7 +46,7 @@ def start_node(folder: str, ip: str, head: str, launcher: list[str]) -> str:
 
     With no `head` to join, it is the head. `launcher` is put before each worker's command.
     """
-    from ray._private import log_monitor, services
+    from ray._private import log_monitor, ray_constants, services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
@@ -56,6 +56,9 @@ def start_node(folder: str, ip: str, head: str, launcher: list[str]) -> str:
     class LeanNode(Node):
         def start_api_server(self, **_: Any) -> None:
             """Even with no dashboard, Ray would start a process that probes cloud metadata addresses."""
+            # Whoever asks for the dashboard, as Ray Train does, would wait 40 s for an address to appear.
+            key, namespace = ray_constants.DASHBOARD_ADDRESS, ray_constants.KV_NAMESPACE_DASHBOARD
+            self.get_gcs_client().internal_kv_put(key.encode(), b"", True, namespace)
 
         def start_log_monitor(self) -> None:
             """In a thread, which saves a process's start and memory."""
