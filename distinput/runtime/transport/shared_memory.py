@@ -150,8 +150,11 @@ class SlotPool:
         return slot
 
     def _make_room(self, size: int) -> None:
-        while size + sum(slot.touched for slot in self._open.values()) > self._budget and self._close_spare():
-            pass
+        """The slot lent last stays: its reader holds that memory anyway, and a new one is slow to fill."""
+        while self._free or len(self._lent) > 1:
+            if size + sum(slot.touched for slot in self._open.values()) <= self._budget:
+                return
+            self._close_spare()
 
     def _close_spare(self) -> bool:
         if not (spare := self._free or self._lent):
