@@ -25,8 +25,12 @@ from distinput.pipeline.core.origins import Failure
 from distinput.pipeline.core.seeds import of_shard
 from distinput.pipeline.core.tasks import agreed_threads, split
 from distinput.pipeline.ops.functions import is_collated
+from distinput.pipeline.ops.shuffle import Shuffle
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Pieces, Route
+
+_SCALE_BYTES = 4 << 20  # of a chunk's budget, for each step up in a cursor's scale
+_MOST_SCALE = 8  # for each worker
 
 Failed = list[tuple[int, Failure]]  # each with its step
 
@@ -65,9 +69,11 @@ class Dealer:
         if not route.method.one_sequence:  # Shards that have data of their own must not draw alike.
             context = context._replace(global_seed=of_shard(context.global_seed, route.shard))
         mark = position.mark(0 if route.method.one_sequence else route.shard, element)
-        # Each worker deals a fraction of a block, so blocks are joined until that is worth a chunk.
-        scale = 1 if exchange.size == 1 else max(1, exchange.size * min(self.pace.nbytes >> 22, 8))
-        cursor, snapshot, unit = Cursor(self.plan, context, mark, scale), None, route.period_elements
+        cursor, snapshot, unit = (
+            Cursor(self.plan, context, mark, self._scale(exchange)),
+            None,
+            route.period_elements,
+        )
         while cursor.fill(1):
             # Workers read on only when they have dealt the same elements, or one could wait for ever for
             # another that has no room left. So `least` is the same on all.
@@ -97,6 +103,15 @@ class Dealer:
                 del values  # The last chunk's rows would stay in memory while the next is made.
                 first, start = reached, perf_counter()
             snapshot = None
+
+    def _scale(self, exchange: Exchange) -> int:
+        """Each worker deals a fraction of a block, so blocks are joined until that is worth a chunk.
+
+        A restore begins where the joined blocks do, which must not cost more windows, or calls of a function.
+        """
+        if exchange.size == 1 or any(node.eager or isinstance(node, Shuffle) for node in self.plan.walk()):
+            return 1
+        return exchange.size * min(self.pace.nbytes // _SCALE_BYTES, _MOST_SCALE) or 1
 
     def _chunks(
         self, block: Block, numbers: np.ndarray, first: int, threads: int, context: Context

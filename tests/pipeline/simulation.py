@@ -49,6 +49,7 @@ class Simulation:
         self.layout = Layout(self.method, even_groups(replicas, workers))
         self.pipeline = checkpoint.identify(self.plan)
         self.board, self.machine, self.budget = Board(workers), machine, budget
+        self.chunk_bytes = 32 << 20 if seed % 2 else 1 << 20  # The larger has the dealers join blocks.
         self.memory, self.counts = {}, Counter()
         self.workers = [_Worker(self, number) for number in range(workers)]
         self._chance, self._incarnations = random.Random(seed), count(1)
@@ -159,7 +160,8 @@ class _Shard:
                 worker.number, size, session, worker, worker.holdings, simulation.budget
             )
             worker.pause = self._pause
-        dealer = Dealer(worker.plan(layout, route.shard, start.seeds), route, worker.meter, Pace(most=256))
+        pace = Pace(nbytes=simulation.chunk_bytes, most=256)
+        dealer = Dealer(worker.plan(layout, route.shard, start.seeds), route, worker.meter, pace)
         self._dealings = dealer.run(start, self._exchange)
         first = 0 if layout.method.one_sequence else route.shard
         self._snapshots = [(0, start.snapshots[first] if start.snapshots else "[null,0]")]

@@ -353,6 +353,25 @@ def test_a_few_kept_batches_pin_a_bounded_amount(strategy, monkeypatch):
     assert mapped_bytes() - before < 8 * MB + 4 * BUDGET  # of 250 MB
 
 
+def test_the_usual_limit_of_open_files_is_enough_for_a_trainer_that_pauses(ray_session):
+    before = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
+    dataset = Dataset.range(3000).map(lambda x: np.full(20_000, x)).batch(2)
+    with di.Strategy(2, 2, timeout=60) as strategy:
+        try:
+            for pid in [os.getpid(), *pids(strategy, "worker", "buffer")]:
+                process = psutil.Process(pid)
+                # Earlier tests have left descriptors in this process, which a trainer would not have.
+                spare = process.num_fds() if pid == os.getpid() else 0
+                process.rlimit(psutil.RLIMIT_NOFILE, (1024 + spare, before[1]))
+            with strategy.distribute_dataset(dataset) as dist:
+                kept = [next(steps := iter(dist))]
+                eventually(lambda: min(dist.stats()["buffer_fill"].values()) > 0.5)
+                kept += steps
+        finally:
+            psutil.Process().rlimit(psutil.RLIMIT_NOFILE, before)
+    assert [value[0, -1] for step in kept for value in step.values] == list(range(3000))
+
+
 def test_many_regions_take_few_descriptors():
     before, pool = psutil.Process().num_fds(), SlotPool(0, "", 1, 256 * MB)
     regions = []
