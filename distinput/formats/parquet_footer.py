@@ -60,7 +60,8 @@ def read_footer(file: File, key: FooterKey | None = None) -> Footer:
 
 
 def open_reader(source: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetReader:
-    reader = pq.ParquetReader()
+    # Arrow's own allocator soon returns what is freed, and faults it in again for the next row group.
+    reader = pq.ParquetReader(memory_pool=pa.system_memory_pool())
     reader.open(
         source,
         metadata=metadata,
