@@ -24,7 +24,7 @@ from distinput.pipeline.ops.sources import place_of
 
 _TASK_PIECES = 16
 _RANGE_BYTES = 4 << 20  # of a long file, for each task
-_AHEAD_BYTES = 64 << 20
+_AHEAD_BYTES = 128 << 20  # once decoded, which is often twice what the store has in flight
 _AHEAD_PIECES = 64
 
 
