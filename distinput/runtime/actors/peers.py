@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from ray import cloudpickle
-
 from distinput.runtime.protocol.host import Host
+from distinput.runtime.transport import pickler
 from distinput.runtime.transport.arena import Arena, Location
 from distinput.sharding.board import Session, Sync, Synced
 from distinput.sharding.encoding import Encoded
@@ -43,7 +42,7 @@ class Peers(Transport):
         return self._wait(self._sync(sync))
 
     def dumps(self, facts: Any) -> bytes:
-        return cloudpickle.dumps(facts)
+        return pickler.dumps(facts)
 
     def write(self, encoded: Encoded) -> tuple[Location, int]:
         location = self._arena.write(encoded)

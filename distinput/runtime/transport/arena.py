@@ -12,8 +12,8 @@ from bisect import insort
 from typing import Any, NamedTuple
 
 import numpy as np
-from ray import cloudpickle
 
+from distinput.runtime.transport import pickler
 from distinput.runtime.transport.shared_memory import Slot, open_slot
 from distinput.sharding.encoding import Encoded
 
@@ -42,7 +42,7 @@ class Arena:
     def write(self, part: Encoded) -> Location:
         """The layout is the index's length, the index, and then the arrays that it lists."""
         buffers: list[pickle.PickleBuffer] = []
-        header = cloudpickle.dumps(part, pickle.HIGHEST_PROTOCOL, buffers.append)
+        header = pickler.dumps(part, buffers.append)
         arrays = [buffer.raw() for buffer in buffers]
         index = pickle.dumps((header, list(map(len, arrays))))
         pieces = [memoryview(_LENGTH.pack(len(index)) + index), *arrays]

@@ -17,11 +17,12 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
-from ray import ObjectRef, cloudpickle
+from ray import ObjectRef
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError
 
 from distinput.runtime.transport.failed import Failed
+from distinput.runtime.transport.pickler import Pickler
 
 _SMALL_BYTES = 1 << 20  # Past this, Ray's object store is quicker.
 _SEND_SECONDS = 0.1  # A call that is cut short does not unpickle, so it is safe to send again.
@@ -112,12 +113,10 @@ class LocalCall:
         return _opened((yield from _read_all(self._connection).__await__()))
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ObjectRef | ActorHandle):
             raise pickle.PicklingError("Only Ray may carry its references, since it counts who holds them.")
-        if isinstance(value, type) and value.__module__.startswith("distinput."):
-            return NotImplemented  # cloudpickle is slow to find out that a class can go by name.
         return super().reducer_override(value)
 
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from ray import cloudpickle
 
 from distinput import nest
 from distinput.nest import Nest
@@ -21,6 +20,7 @@ from distinput.pipeline.core.collate import Cut
 from distinput.pipeline.core.columns import gather, objects
 from distinput.pipeline.core.gathers import Gather, copy_all
 from distinput.runtime.protocol.messages import Region
+from distinput.runtime.transport.pickler import Pickler
 from distinput.tensors import reduce_tensor, tensor_type
 
 _ALIGNMENT = 64
@@ -88,7 +88,7 @@ def _texts(pickled: bytes, shape: tuple[int, ...]) -> np.ndarray:
     return objects(pickle.loads(pickled)).reshape(shape)
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _Pickler(Pickler):
     def __init__(self, stream: io.BytesIO):
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[tuple[int, Any]] = []
@@ -100,8 +100,7 @@ class _Pickler(cloudpickle.CloudPickler):
         if kind is self._tensor_type:
             return reduce_tensor(value)
         if kind is not np.ndarray and not isinstance(value, Gather):
-            # cloudpickle is slow to find out that a function can go by name.
-            return NotImplemented if value is _placed else super().reducer_override(value)
+            return super().reducer_override(value)
         if value.dtype.hasobject or not value.nbytes:
             return _reduce(value if kind is np.ndarray else value.array())
         offset = self.size
