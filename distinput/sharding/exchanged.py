@@ -1,7 +1,7 @@
 """Blocks whose rows lie with the workers that computed them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -30,7 +30,7 @@ from distinput.pipeline.core.columns import (
     inverse,
     select,
 )
-from distinput.pipeline.core.gathers import Gather, JoinedGather, OrderedGather
+from distinput.pipeline.core.gathers import JoinedGather, OrderedGather
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.origins import Origins, nowhere
 from distinput.ragged import offsets_of
@@ -140,9 +140,6 @@ class Runs:
         leaves = nest.leaves(self.columns) if self.columns is not None else []
         return all(pieces[0][:1].nbytes * self.rows <= _CACHED_BYTES for pieces in leaves)
 
-    def gathers(self, make: Callable[[list[np.ndarray]], Gather]) -> Nest:
-        return None if self.columns is None else nest.map_leaves(make, self.columns)
-
 
 class Exchanged(Block):
     """Rows `index` of `runs`."""
@@ -166,16 +163,29 @@ class Exchanged(Block):
         return int(len(self) * max(1, self._runs.row_bytes / ROW_BYTES))
 
     def gathers(self) -> Nest:
+        if not self._can_gather:
+            return None
         runs, index = self._runs, as_array(self._index)
-        if len(runs.each) == 1 or not len(index):
-            return None
-        if (index[:-1] < index[1:]).all():
-            edges = pairwise(index.searchsorted(runs.bounds).tolist())
-            rows = {run: index[a:b] - runs.bounds[run] for run, (a, b) in enumerate(edges) if a < b}
-            return runs.gathers(lambda pieces: OrderedGather([(pieces[n], rows[n]) for n in rows], index))
-        if len(index) * _SPARSE < runs.rows or not runs.fit_cache:
-            return None
-        return runs.gathers(lambda pieces: JoinedGather(pieces, index))
+        if not self._is_ordered:
+            return nest.map_leaves(lambda pieces: JoinedGather(pieces, index), runs.columns)
+        edges = pairwise(index.searchsorted(runs.bounds).tolist())
+        rows = {run: index[a:b] - runs.bounds[run] for run, (a, b) in enumerate(edges) if a < b}
+        return nest.map_leaves(
+            lambda pieces: OrderedGather([(pieces[run], rows[run]) for run in rows], index), runs.columns
+        )
+
+    @property
+    def _can_gather(self) -> bool:
+        runs = self._runs
+        if len(runs.each) == 1 or not len(self):
+            return False
+        is_worth_it = self._is_ordered or (len(self) * _SPARSE >= runs.rows and runs.fit_cache)
+        return is_worth_it and runs.columns is not None
+
+    @cached_property
+    def _is_ordered(self) -> bool:
+        index = as_array(self._index)
+        return bool((index[:-1] < index[1:]).all())
 
     def force(self) -> Concrete:
         if (gathers := self.gathers()) is None:
@@ -184,7 +194,7 @@ class Exchanged(Block):
 
     def advance(self, limit: Limit) -> tuple[Block, int]:
         count = limit.fitting(len(self), self._runs.row_bytes)
-        if self.gathers() is not None:  # Gathering is cheap, and best left until the rows' place is known.
+        if self._can_gather:  # Gathering is cheap, and best left until the rows' place is known.
             return self, count
         if count >= len(self):
             return self.force(), len(self)
