@@ -29,8 +29,8 @@ from distinput.pipeline.ops.shuffle import Shuffle
 from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Pieces, Route
 
-_SCALE_BYTES = 4 << 20  # of a chunk's budget, for each step up in a cursor's scale
-_MOST_SCALE = 8  # for each worker
+_SCALE_BYTES = 2 << 20  # of a chunk's budget, for each step up in a cursor's scale
+_MOST_SCALE = 16  # for each worker
 
 Failed = list[tuple[int, Failure]]  # each with its step
 
@@ -69,11 +69,8 @@ class Dealer:
         if not route.method.one_sequence:  # Shards that have data of their own must not draw alike.
             context = context._replace(global_seed=of_shard(context.global_seed, route.shard))
         mark = position.mark(0 if route.method.one_sequence else route.shard, element)
-        cursor, snapshot, unit = (
-            Cursor(self.plan, context, mark, self._scale(exchange)),
-            None,
-            route.period_elements,
-        )
+        cursor = Cursor(self.plan, context, mark, self._scale(exchange))
+        snapshot, unit = None, route.period_elements
         while cursor.fill(1):
             # Workers read on only when they have dealt the same elements, or one could wait for ever for
             # another that has no room left. So `least` is the same on all.
@@ -103,6 +100,7 @@ class Dealer:
                 del values  # The last chunk's rows would stay in memory while the next is made.
                 first, start = reached, perf_counter()
             snapshot = None
+            del block  # It may keep a whole window of a shuffle in memory.
 
     def _scale(self, exchange: Exchange) -> int:
         """Each worker deals a fraction of a block, so blocks are joined until that is worth a chunk.

@@ -182,7 +182,7 @@ class WorkerExchange(Exchange):
         """Compute and post the next parts of a task of its own."""
         facts, began = list[_Fact](), perf_counter()
         deadline, nbytes = began + min(_POST_SECONDS, 0.002 + self._seconds / 2), 0
-        while stream.parts and (not facts or (perf_counter() < deadline and nbytes * 8 < self._budget)):
+        while stream.parts:
             start, part = perf_counter(), next(stream.parts, None)
             fact = _Fact(stream.number, stream.made, stream.stage, perf_counter() - start, part is None)
             stream.made += 1
@@ -190,6 +190,8 @@ class WorkerExchange(Exchange):
                 stream.parts = None
             facts.append(self._store(fact, part, stream.keep) if part else fact)
             nbytes += facts[-1].nbytes
+            if part and not part.is_last and (perf_counter() >= deadline or nbytes * 8 >= self._budget):
+                break
         post = self._transport.dumps((self.worker, facts))
         for fact in facts:
             self._receive(self.worker, fact)

@@ -2,10 +2,13 @@
 
 import dataclasses
 import pickle
+import weakref
 from collections import OrderedDict, namedtuple
 
 import cloudpickle
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,10 +16,12 @@ from hypothesis.extra import numpy as arrays
 from simulation import Simulation
 
 import distinput as di
+from distinput.formats.parquet import ParquetFormat
 from distinput.pipeline.core.blocks import Rows
 from distinput.pipeline.core.origins import nowhere
 from distinput.sharding.board import Board, Sync
 from distinput.sharding.encoding import encode
+from distinput.sharding.exchanged import Stored
 
 D = di.Dataset
 Pair = namedtuple("Pair", "left right")
@@ -102,3 +107,50 @@ def test_a_call_that_is_made_again_posts_and_releases_once():
         board.post(Sync(0, (1, 0), 1, b"facts", [(1, (0, 0))], 0, 0))
     board.post(other := Sync(1, (1, 0), 1, None, [], 0, 0))
     assert board.reply(other)[:3] == ([b"facts"], 1, [])
+
+
+def row_groups(folder, count, rows=1024):
+    """Each is too large to share a task with another."""
+    table = pa.table({"x": np.arange(count * rows), "wide": [b"w" * 1100] * (count * rows)})
+    pq.write_table(table, folder / "table.parquet", row_group_size=rows, use_dictionary=False)
+    return folder / "table.parquet"
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda rows: rows,
+        lambda rows: rows.map(lambda row: row["x"]),
+        lambda rows: rows.repeat(2).take(10**6),
+        lambda rows: rows.concatenate(rows),
+    ],
+)
+def test_a_shuffle_lets_go_of_its_row_groups_before_it_reads_the_next(tmp_path, monkeypatch, after):
+    alive, counts, made = weakref.WeakSet(), [], Stored.__init__
+
+    def track(self, *arguments):
+        made(self, *arguments)
+        alive.add(self)
+        counts.append(len(alive))
+
+    monkeypatch.setattr(Stored, "__init__", track)
+    rows = D.from_parquet(row_groups(tmp_path, 24), interleave=8).shuffle(2048, seed=0)
+    for step in Simulation(after(rows).batch(256), 2, 2, budget=1).steps():
+        assert sum(step.rows) == 256
+    assert max(counts) == 2 * 8  # Each worker has its own view of every part.
+
+
+def test_a_worker_keeps_no_row_group_beside_the_copy_that_it_shares(tmp_path, monkeypatch):
+    alive, counts, convert = weakref.WeakValueDictionary(), [], ParquetFormat._convert
+
+    def track(*arguments):
+        data = convert(*arguments)
+        alive[len(counts)] = data["x"]
+        counts.append(len(alive))
+        return data
+
+    monkeypatch.setattr(ParquetFormat, "_convert", track)
+    rows = D.from_parquet(row_groups(tmp_path, 16), interleave=8).shuffle(2048, seed=0).batch(256)
+    delivered = np.concatenate([value["x"] for value in Simulation(rows, 2, 2).values()])
+    assert sorted(delivered) == list(range(16 * 1024))
+    assert len(counts) == 16 and max(counts) == 1

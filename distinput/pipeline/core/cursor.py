@@ -57,7 +57,7 @@ class Cursor:
     def __init__(self, node: Node, context: Context, mark: Mark | None = None, scale: int = 1):
         start, skip = mark or (None, 0)
         runs = small_runs(node.run(context, start), context.exchange.clock, scale)
-        self._start(skipping(((run[0][0], join([block for _, block in run])) for run in runs), skip), mark)
+        self._start(skipping(map(_as_one, runs), skip), mark)
 
     @staticmethod
     def over(blocks: Iterator[tuple[Mark, Block]], mark: Mark | None = None) -> "Cursor":
@@ -124,13 +124,12 @@ class Cursor:
 def skipping(blocks: Blocks, skip: int) -> Iterator[tuple[Mark, Block]]:
     """The blocks without the first `skip` elements."""
     for state, block in blocks:
-        if not skip:
-            yield [state, 0], block
-        elif skip < len(block):
-            yield [state, skip], block.take(slice(skip, None))
-            skip = 0
-        else:
+        if skip and skip >= len(block):
             skip -= len(block)
+        else:
+            yield [state, skip], block.take(slice(skip, None)) if skip else block
+            skip = 0
+        del block
 
 
 def small_runs(
@@ -153,6 +152,11 @@ def small_runs(
                 rows += volume
         wanted = min(2 * (wanted if scale == 1 else max(wanted, rows)), _MERGED_ROWS * scale)
         yield run
+        run, first, more = [], None, None
+
+
+def _as_one(run: list[tuple[State, Block]]) -> tuple[State, Block]:
+    return run[0][0], join([block for _, block in run])
 
 
 def forced(

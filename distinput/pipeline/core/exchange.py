@@ -17,6 +17,7 @@ class Part(NamedTuple):
     block: Block | None
     facts: Any = None  # small, and picklable: every worker gets them
     failures: list[int] | None = None  # those that count as known, if not all that the block has
+    is_last: bool = False  # Known to be, so the task can end with it and let go of what it holds.
 
 
 # Called at once by its owner, which may start a download then. Its parts are drawn later.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from distinput.pipeline.core.memory import size_of
+from distinput.pipeline.core.memory import compacted, size_of
 from distinput.pipeline.core.meter import Meter
 
 _LOOK_SECONDS = 0.0002  # Measuring every element would cost more than many functions do.
@@ -17,6 +17,7 @@ class Limit(NamedTuple):
     seconds: float = math.inf
     nbytes: float = math.inf
     least: int = 1
+    is_stacked: bool = False  # The elements are only to be stacked, so no function sees their strides.
 
     def fitting(self, count: int, each: float) -> int:
         """How many of `count` elements of `each` bytes it allows."""
@@ -37,6 +38,10 @@ class Watch:
         self._counted = self._nbytes = 0
         self.due = perf_counter()
         self._deadline = self.due + limit.seconds
+
+    def kept(self, element: Any) -> Any:
+        """What to hold of an element while the others are made."""
+        return compacted(element) if self._limit.is_stacked else element
 
     def spent(self, made: Sequence[Any]) -> bool:
         """`made` is all the elements so far. Raises `Cancelled` if the run has been."""

@@ -75,6 +75,20 @@ def size_of_rows(column: Column, index: Index) -> int:
     return size_of(column.values) * cells // max(1, len(column.values))
 
 
+def compacted(value: Any) -> Any:
+    """An element, with copies of the views that alone keep a far larger array in memory, as a crop does."""
+    if type(value) is dict:
+        return {key: _compacted(leaf) for key, leaf in value.items()}
+    return tuple(map(_compacted, value)) if type(value) is tuple else _compacted(value)
+
+
+def _compacted(leaf: Any) -> Any:
+    if type(leaf) is not np.ndarray or type(leaf.base) is not np.ndarray:
+        return leaf
+    is_only_view = sys.getrefcount(leaf.base) <= 2  # One reference is the argument's.
+    return leaf.copy() if is_only_view and 2 * leaf.nbytes <= leaf.base.nbytes else leaf
+
+
 def _sampled(values: Any, depth: int) -> int:
     if len(values) > _SAMPLES and type(values[0]) in _SCALARS and type(values[-1]) in _SCALARS:
         return _OBJECT_BYTES * len(values)

@@ -22,7 +22,8 @@ State = Any  # JSON-able; `None` is the start
 
 # Running a node yields blocks that are not empty, each with the state that it began from. Running
 # from that state yields the same elements again, in blocks of any size. So the elements must never
-# depend on block sizes, which follow the clock.
+# depend on block sizes, which follow the clock. A node that only passes a block on lets go of it before
+# it reads the next, or a shuffle before it would hold two windows.
 Blocks = Iterator[tuple[State, Block]]
 
 Size = int | float | None  # how many elements: a number, `math.inf`, or unknown

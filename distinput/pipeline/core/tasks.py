@@ -62,7 +62,7 @@ def computed(
             made, facts = work(block) if work else (block, None)
             yield Part(made, (first, first + len(block), facts))
 
-    for span, (result, (first, stop, told), _) in spread(node, context, mark, task):
+    for span, (result, (first, stop, told), *_) in spread(node, context, mark, task):
         if result is not None:
             origins = span.block.origins.take(slice(first, stop))
             result.origins = trace(origins, told) if trace else origins

@@ -217,7 +217,7 @@ class ExchangedStore:
     def _read_on(self, context: Context) -> Iterator[_Kept]:
         session, start = context.exchange.session, self._pages[-1].end if self._pages else None
         tasks = spread(self._node, context, start, lambda span: deferred(span.block, span.threads), keep=True)
-        for span, (block, first, _) in tasks:
+        for span, (block, first, *_) in tasks:
             assert block is not None
             block.origins = span.block.origins.take(slice(first, first + len(block)))
             yield _Kept(session, block, moved(span.mark, first + len(block)))

@@ -144,6 +144,7 @@ class Concatenate(Union):
         for number in range(first, len(self.inputs)):
             for start, block in self.inputs[number].run(self.branch(context, number), inner):
                 yield [number, start], block
+                del block
             inner = None
 
     def seek(self, count: int) -> Mark | None:

@@ -141,7 +141,7 @@ class FileReader:
 
     def _received(self, piece: Piece, parts: Iterator[Part]) -> Iterator[Read]:
         place = self._place(piece)
-        for block, (_, positions, is_records, is_fatal, outline), _ in parts:
+        for block, (_, positions, is_records, is_fatal, outline), *_ in parts:
             assert block is not None
             block.origins = SourceOrigins(
                 place if outline == "" else replace(place, outline=outline), positions
@@ -200,7 +200,8 @@ class FileReader:
                     elif isinstance(read.data, list):
                         block = Rows(read.data, nowhere(0), raw=self._ragged is not None, ragged=self._ragged)
                     outline = outline_of(block.items) if format.is_json and isinstance(block, Rows) else ""
-                    yield Part(block, (number, compact(read.positions), True, False, outline))
+                    facts = number, compact(read.positions), True, False, outline
+                    yield Part(block, facts, is_last=read.positions[-1] + 1 == stop)
                 else:
                     yield failed(read, Loss.ELEMENT)
         except Exception as error:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -56,7 +57,9 @@ class Map(Function):
     def run(self, context: Context, state: State) -> Blocks:
         context.meter.parallel_calls = max(context.meter.parallel_calls, self.threads)
         caller = Caller(self, context)
-        return ((start, Mapped(block, self, caller)) for start, block in self.input.run(context, state))
+        return starmap(
+            lambda start, block: (start, Mapped(block, self, caller)), self.input.run(context, state)
+        )
 
     def seek(self, count: int) -> Mark | None:
         return self.input.seek(count)
@@ -174,7 +177,8 @@ class Mapped(Block):
         return self._apply(self._parent.force(), NO_LIMIT)
 
     def advance(self, limit: Limit) -> tuple[Block, int]:
-        ready, rest = advanced(self._parent, limit._replace(least=max(limit.least, self._node.threads)))
+        least = max(limit.least, self._node.threads)
+        ready, rest = advanced(self._parent, limit._replace(least=least, is_stacked=False))
         done = self._apply(inputs := ready.force(), limit)
         if len(done) < len(inputs):
             rest = begun(inputs.take(slice(len(done), None)), rest)

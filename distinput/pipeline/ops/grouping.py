@@ -81,6 +81,7 @@ class Batch(Grouping):
                 before = [cursor.mark(), phase]
                 rows = cursor.take(int(bounds[-1])) if bounds[-1] else Rows([], nowhere(0))
                 yield before, Batched(rows, bounds, batcher)
+                del rows
             if count < need:
                 return
             phase = (phase + len(bounds) - 1) % len(cycle)

@@ -67,6 +67,7 @@ class Cycle:
                 block, turn, taken = ring.weave(turn, taken, wanted, clock)
                 wanted = min(2 * wanted, _WOVEN_ROWS)
             yield before, block
+            del block
 
 
 class _Ring:

@@ -200,7 +200,7 @@ class Interleave(FlatMap):
 
         tasks = spread(self.input, context, cycle.mark, lambda span: _lent(begin(span)), stays_small=has_long)
         parts = (part for _, part in tasks)
-        for _, listing, _ in parts:
+        for _, listing, *_ in parts:
             short = Cursor.over(map(_received, parts))
             for number, mark, length, owner in listing:
                 if length is None:
@@ -245,7 +245,7 @@ def _parts(blocks: Iterator[tuple[list[Any], Block]], context: Context) -> Itera
     """Inner datasets' blocks, computed. Each has a position that ends in a count of elements to skip."""
     for run in small_runs(blocks, perf_counter):
         starts = [0, *accumulate(len(block) for _, block in run)]
-        for block, first, failures in deferred(
+        for block, first, failures, _ in deferred(
             join([block for _, block in run]), context.meter.parallel_calls
         ):
             assert block is not None
@@ -254,7 +254,7 @@ def _parts(blocks: Iterator[tuple[list[Any], Block]], context: Context) -> Itera
 
 
 def _received(part: Part) -> tuple[list[Any], Block]:
-    block, (position, origins), _ = part
+    block, (position, origins), *_ = part
     assert block is not None
     block.origins = Origins(lambda: origins)
     return position, block

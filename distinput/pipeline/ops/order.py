@@ -44,6 +44,7 @@ class Repeat(Node):
             for start, block in self.input.run(upstream, inner):
                 empty = 0
                 yield [number, start], block
+                del block
             inner = None
             if empty >= patience and (self.count is None or self.input.size == 0):
                 return
@@ -102,6 +103,7 @@ class Take(Positional):
         for start, block in self.input.run(self.upstream(context), inner):
             yield [start, left], block.take(slice(None, left)) if left < len(block) else block
             left -= len(block)
+            del block
             if left <= 0:
                 return
 

@@ -42,6 +42,7 @@ class Shuffle(Node):
                 else:
                     block = Permuted(block, mix(key, position), range(count))
             yield before, block
+            del block
             position += count
 
     def seek(self, count: int) -> Mark | None:

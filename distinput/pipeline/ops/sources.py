@@ -282,7 +282,7 @@ class FromGenerator(Node):
 
     def run(self, context: Context, state: State) -> Blocks:
         position, place = state or 0, place_of(context)
-        for block, _, _ in context.exchange.submit(
+        for block, *_ in context.exchange.submit(
             self.describe(), partial(self._parts, context, position, place)
         ):
             assert block is not None
