@@ -3,6 +3,7 @@
 import random
 import threading
 import tracemalloc
+import weakref
 from collections import Counter, UserDict
 from dataclasses import dataclass
 from itertools import islice
@@ -20,7 +21,7 @@ from distinput.pipeline.core import cursor, limit
 from distinput.pipeline.core.batches import Batched, Stacked
 from distinput.pipeline.core.blocks import advanced
 from distinput.pipeline.core.limit import Limit
-from distinput.pipeline.core.memory import size_of, size_of_all
+from distinput.pipeline.core.memory import compacted, size_of, size_of_all
 from distinput.pipeline.core.meter import Cancelled, Meter
 from distinput.pipeline.core.node import Context
 
@@ -192,3 +193,32 @@ def test_a_mix_of_many_text_sources_shares_one_budget_for_reading(tmp_path):
     before = psutil.Process().memory_info().rss
     assert sum(map(len, islice(batches, 8))) == 2048
     assert psutil.Process().memory_info().rss - before < 100 << 20  # The sources hold 400 MB.
+
+
+@pytest.mark.parametrize("wrap", [lambda crop: crop, lambda crop: (crop, 1), lambda crop: {"crop": crop}])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_crops_that_wait_for_their_batch_do_not_hold_their_whole_images(wrap, threads):
+    images, most = weakref.WeakValueDictionary(), []
+
+    def crop(number):
+        images[number] = image = np.arange(400).reshape(20, 20) + number
+        most.append(len(images))
+        return wrap(image[2:6, 3:8])
+
+    with mock.patch.object(limit, "_LOOK_SECONDS", 0):
+        found = plain(list(D.range(64).map(crop, num_parallel_calls=threads).batch(32)))
+    assert max(most) <= threads
+    assert found == plain(list(D.from_tensor_slices(np.arange(64)).map(crop).cache().batch(32)))
+
+
+def test_a_function_gets_a_crop_as_it_was_made():
+    crops = D.range(8).map(lambda number: np.zeros((20, 20))[2:6, 3:8])
+    with mock.patch.object(limit, "_LOOK_SECONDS", 0):
+        [strides] = crops.map(lambda crop: crop.strides[0]).batch(8)
+        [collated] = crops.batch(8, collate_fn=lambda rows: [row.strides[0] for row in rows])
+    assert list(strides) == list(collated) == [160] * 8
+
+
+def test_a_view_of_an_array_that_is_kept_anyway_is_not_copied():
+    kept = np.zeros((100, 100))
+    assert compacted(view := kept[3]) is view

@@ -87,7 +87,8 @@ class Batched(Block):
         if not len(self.rows):
             return self, len(self)
         least = max(1, int(self._bounds[min(limit.least, len(self))]))
-        done, rest = advanced(self.rows, limit._replace(least=least))
+        is_stacked = type(self._batcher.collate) is Stack
+        done, rest = advanced(self.rows, limit._replace(least=least, is_stacked=is_stacked))
         count = int(self._bounds.searchsorted(len(done), "right")) - 1
         return Batched(begun(done, rest), self._bounds, self._batcher, self.origins), count
 

@@ -74,8 +74,10 @@ def _in_turn(fn: Fn, unpack: bool, elements: Iterable[Any], fail: Fn, watch: Wat
             results.append(fn(*element) if type(element) is unpacked else fn(element))
         except Exception as error:
             results.append(fail(len(results), error))
-        if clock() > watch.due and watch.spent(results):
-            break
+        if clock() > watch.due:
+            results[-1] = watch.kept(results[-1])
+            if watch.spent(results):
+                break
     return results
 
 
@@ -96,7 +98,7 @@ def _in_threads(
                     return
                 begun += 1
             try:
-                results[position] = fn(elements[position])
+                results[position] = watch.kept(fn(elements[position]))
             except Exception as error:
                 results[position] = fail(position, error)
             finished.append(results[position])
