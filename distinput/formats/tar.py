@@ -21,11 +21,13 @@ from distinput.formats.kinds import TAR, naming_other_kinds
 from distinput.formats.tar_members import FRAMING, Member, members
 
 _REMEMBERED_KEYS = 4096
+_READS_PER_BLOCK = 16  # The usual small buffer would take two reads for each sample.
 
 
 class TarFormat(Format):
     name = "from_tar"
     parses = False
+    block_bytes = 4 << 20  # Samples are large, and each block costs the exchange as much as dozens of them.
 
     def spec(self) -> None:
         return None
@@ -58,7 +60,7 @@ class TarFormat(Format):
         if start in (stop, file.size) and self.can_cut(file):  # The reader before has seen the end marker.
             return
         block: list[_Sample] = []
-        with naming_other_kinds(file, TAR), file.open() as stream:
+        with naming_other_kinds(file, TAR), file.open(self.block_bytes // _READS_PER_BLOCK) as stream:
             try:
                 for sample in _samples(stream, start, inner_stop(file, stop)):
                     if sample.fault or (block and sample.position - block[0].position >= self.block_bytes):

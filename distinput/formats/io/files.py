@@ -53,12 +53,12 @@ class File:
             return b""
         return local.read(self, start, stop) if self.is_local else read_ahead.read(self, start, stop)
 
-    def open(self) -> IO[bytes]:
+    def open(self, buffer_bytes: int = _BUFFER_BYTES) -> IO[bytes]:
         """The decompressed bytes, buffered, and seekable forward."""
         raw = local.LocalStream(self) if self.is_local else read_ahead.RemoteStream(self)
-        stored = io.BufferedReader(raw, _BUFFER_BYTES)
+        stored = io.BufferedReader(raw, buffer_bytes)
         if self.compression and self.size:
-            return io.BufferedReader(DecodedStream(stored, DECOMPRESSORS[self.compression]), _BUFFER_BYTES)
+            return io.BufferedReader(DecodedStream(stored, DECOMPRESSORS[self.compression]), buffer_bytes)
         return stored
 
 

@@ -46,7 +46,7 @@ from distinput.sharding.planner import Method
 from distinput.sharding.timetable import Layout
 from distinput.threads import in_thread
 
-_CHUNK_SECONDS = 0.04  # Making and sending a chunk costs about a millisecond, whatever it holds.
+_CHUNK_SECONDS = 0.1  # Making and sending a chunk costs about a millisecond, whatever it holds.
 _CHUNK_BYTES = 32 << 20
 _LAST_CALL_SECONDS = 10.0
 _PATIENCE = 0.9  # of the timeout: a call that another job holds up says so before its caller gives up

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from distinput.runtime.protocol.messages import Chunk, Job, Pull, Terms
 
 _SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
+_SEND_BYTES = 16 << 20  # is enough for a message. More would only keep more slots in use.
 _MAX_CHUNKS = 4096
 
 
@@ -56,7 +57,8 @@ class Outbox:
 
     def is_urgent(self) -> bool:
         """Whether the chunks that are ready should not wait for more."""
-        return self._ready[-1].snapshot is None or self._ready_bytes >= self.budget * _SEND_AT
+        is_full = self._ready_bytes >= min(self.budget * _SEND_AT, _SEND_BYTES)
+        return is_full or self._ready[-1].snapshot is None
 
     def send(self) -> list[Chunk]:
         chunks, self._ready, self._ready_bytes = self._ready, [], 0
