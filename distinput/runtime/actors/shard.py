@@ -20,7 +20,7 @@ from distinput.runtime.actors.peers import Peers
 from distinput.runtime.actors.user_code import UserCodeLock
 from distinput.runtime.actors.waiting import Signal
 from distinput.runtime.protocol.host import Gone
-from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Region, linger
+from distinput.runtime.protocol.messages import NEVER, Chunk, Job, Order, Part, Pull, Pulled, Region
 from distinput.runtime.protocol.outbox import Outbox
 from distinput.runtime.transport.serialization import pack
 from distinput.runtime.transport.shared_memory import SlotPool
@@ -236,9 +236,7 @@ class Shard:
         with self._lock:
             if not self.outbox.add(chunk):
                 raise Cancelled
-            if (
-                due := monotonic() + (0 if self.outbox.is_urgent() else linger(self.outbox.sends))
-            ) < self._due:
+            if (due := monotonic() + self.outbox.patience()) < self._due:
                 self._due = due
                 self._loop.call_soon_threadsafe(self._produced.notify)
 

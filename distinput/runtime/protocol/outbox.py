@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from distinput.runtime.protocol.messages import Chunk, Job, Pull, Terms
+from distinput.runtime.protocol.messages import Chunk, Job, Pull, Terms, linger
 
 _SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
-_SEND_BYTES = 16 << 20  # is enough for a message. More would only keep more slots in use.
+_PATIENT_BYTES = 2 << 20  # wait half as long as a chunk with nothing in it
 _MAX_CHUNKS = 4096
 
 
@@ -55,10 +55,11 @@ class Outbox:
         self._largest = max(self._largest * 7 // 8, chunk.nbytes)
         return True
 
-    def is_urgent(self) -> bool:
-        """Whether the chunks that are ready should not wait for more."""
-        is_full = self._ready_bytes >= min(self.budget * _SEND_AT, _SEND_BYTES)
-        return is_full or self._ready[-1].snapshot is None
+    def patience(self) -> float:
+        """How many seconds the chunks that are ready may wait for more. Large ones keep slots in use."""
+        if self._ready[-1].snapshot is None or self._ready_bytes >= self.budget * _SEND_AT:
+            return 0
+        return linger(self.sends) / (1 + self._ready_bytes / _PATIENT_BYTES)
 
     def send(self) -> list[Chunk]:
         chunks, self._ready, self._ready_bytes = self._ready, [], 0
