@@ -57,6 +57,7 @@ class Shard:
         self._due = NEVER  # when the chunks that are ready are to be sent
         self._awaited: Callable[[], bool] | None = _never  # what the thread is waiting for, if anything
         self._full = False  # whether that is room
+        self._lent_bytes = 0  # as of the last pull, since nothing else wakes the thread
         self._iteration = (0, 0)  # the one being made, and what was skipped before it
         self.meter = Meter()
         self._order: Order | None = None  # that the thread has yet to take up
@@ -95,6 +96,7 @@ class Shard:
             if request.incarnation > self._pull.incarnation:
                 self._restart(request)
             self.outbox.accept(request)
+            self._lent_bytes = self._pool.lent_bytes
             self._lock.notify_all()
         self._produced.notify()
 
@@ -176,9 +178,13 @@ class Shard:
         def stopped() -> bool:
             return not self._pull.terms.wants(iteration, step)
 
+        def may_go_on() -> bool:
+            # A lent slot is soon free again, and a new one in its place would be slow to fill.
+            return self.outbox.has_room(exchanged + self._lent_bytes) or stopped()
+
         def wait_for_room() -> None:
             with self._user_code.released(self._job.id):
-                self._wait(incarnation, lambda: self.outbox.has_room(exchanged) or stopped(), for_room=True)
+                self._wait(incarnation, may_go_on, for_room=True)
 
         error: DistinputError | None = None
         exchanged, dealer = 0, None

@@ -47,7 +47,7 @@ from distinput.sharding.timetable import Layout
 from distinput.threads import in_thread
 
 _CHUNK_SECONDS = 0.1  # Making and sending a chunk costs about a millisecond, whatever it holds.
-_CHUNK_BYTES = 32 << 20
+_CHUNK_BYTES = 48 << 20
 _LAST_CALL_SECONDS = 10.0
 _PATIENCE = 0.9  # of the timeout: a call that another job holds up says so before its caller gives up
 
@@ -266,7 +266,7 @@ class InputWorker(Restartable[Installed]):
                 )
             pace = Pace(
                 _CHUNK_SECONDS,
-                nbytes=min(_CHUNK_BYTES, budget // 6),
+                nbytes=min(_CHUNK_BYTES, budget // 4),
                 most=1 if installed.job.depth else MAX_BLOCK_ROWS,
             )
             installed.dealers[shard] = key, plan, pace

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from distinput.runtime.protocol.messages import Chunk, Job, Pull, Terms, linger
 
 _SEND_AT = 0.45  # of the budget, so that one part is being made while the other is read
-_PATIENT_BYTES = 2 << 20  # wait half as long as a chunk with nothing in it
+_PATIENT_BYTES = 4 << 20  # wait half as long as a chunk with nothing in it
 _MAX_CHUNKS = 4096
 
 

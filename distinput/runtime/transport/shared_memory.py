@@ -22,6 +22,7 @@ _SMALL_BYTES = 1 << 17  # Smaller regions share a slot, and are copied out.
 _SHARED_SLOTS = 16  # that fill a pool's budget
 _MIN_SHARED_BYTES = 1 << 20
 _MAX_LENT = 32
+_MOST_SLACK = 4  # A short last chunk may use a full one's slot, but a kept value holds all of it.
 # A slot holds two file descriptors and a mapping one, and a process is often allowed only 1,024. Past these
 # limits, regions of any size share slots, and a reader gets copies.
 _MAX_SLOTS = 128  # in a process
@@ -77,6 +78,12 @@ class SlotPool:
         self._shared: Slot | None = None
         self._filled = 0
         self._is_closed = False
+
+    @property
+    def lent_bytes(self) -> int:
+        """Of slots that readers have consumed and not released. A user may keep them, so this has a limit."""
+        with self._lock:
+            return min(sum(slot.touched for slot in self._lent), self._budget // 4)
 
     def allocate(self, size: int) -> tuple[Region, memoryview]:
         with self._lock:
@@ -137,7 +144,8 @@ class SlotPool:
 
     def _own(self, size: int) -> Slot | None:
         """A slot for one region, unless that would take too many file descriptors."""
-        slot = next((each for each in self._free if size <= len(each.memory) <= 2 * size), None)
+        fitting = [each for each in self._free if size <= len(each.memory) <= _MOST_SLACK * size]
+        slot = min(fitting, key=lambda each: len(each.memory), default=None)
         if slot:
             self._free.remove(slot)
         else:
