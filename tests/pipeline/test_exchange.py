@@ -154,3 +154,24 @@ def test_a_worker_keeps_no_row_group_beside_the_copy_that_it_shares(tmp_path, mo
     delivered = np.concatenate([value["x"] for value in Simulation(rows, 2, 2).values()])
     assert sorted(delivered) == list(range(16 * 1024))
     assert len(counts) == 16 and max(counts) == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.full(3, n, np.int16),
+        lambda n: {"image": np.full((2, 2), n, np.uint8), "label": np.int32(n)},
+        lambda n: np.array(n),
+        lambda n: np.array(["x" * (1 + n)]),
+        lambda n: np.arange(n // 20),
+        lambda n: (int(n), [n]),
+    ],
+)
+def test_a_cache_gives_back_the_types_that_it_was_given(make):
+    rows = D.range(60).map(make)
+    expected = [repr(make(n)) for n in np.arange(60)]
+    described = rows.cache().map(lambda *value: repr(value if len(value) > 1 else value[0])).batch(6)
+    simulation = Simulation(described, 2, 2)
+    for _ in range(2):
+        assert np.concatenate(list(described)).tolist() == expected
+        assert np.concatenate(simulation.values()).tolist() == expected

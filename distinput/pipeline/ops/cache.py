@@ -26,14 +26,14 @@ from distinput.pipeline.core.blocks import (
 from distinput.pipeline.core.caller import stage_of
 from distinput.pipeline.core.columns import Index, Selection, as_array, as_selection, select
 from distinput.pipeline.core.cursor import Cursor, Mark, moved
-from distinput.pipeline.core.exchange import Exchange
+from distinput.pipeline.core.exchange import Exchange, Part
 from distinput.pipeline.core.generators import Locked
 from distinput.pipeline.core.hashing import mix
 from distinput.pipeline.core.meter import Meter
 from distinput.pipeline.core.node import Blocks, Context, Node, State
 from distinput.pipeline.core.origins import Origins
 from distinput.pipeline.core.seeds import CacheSeed, runs_user_code
-from distinput.pipeline.core.tasks import deferred, spread
+from distinput.pipeline.core.tasks import Span, deferred, spread
 from distinput.pipeline.ops.nested import FlatMap
 from distinput.ragged import offsets_of
 
@@ -104,6 +104,11 @@ def _compact(block: Concrete) -> Concrete:
     return block
 
 
+def _compact_parts(span: Span) -> Iterator[Part]:
+    for part in deferred(span.block, span.threads):
+        yield part._replace(block=part.block and _compact(part.block.force()))
+
+
 def _all_numpy(values: Sequence[Any]) -> bool:
     """Columns would turn any other leaf, such as a PIL image, into an array, and any mapping into a dict."""
     kind, *others = set(map(type, values))
@@ -113,7 +118,9 @@ def _all_numpy(values: Sequence[Any]) -> bool:
         return all(_all_numpy([value[key] for value in values]) for key in values[0])
     if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return all(map(_all_numpy, zip(*values, strict=True)))
-    return kind is np.ndarray or issubclass(kind, np.generic)
+    if kind is np.ndarray:  # One with no axes would come back as a scalar, and text as wide as the widest.
+        return values[0].ndim > 0 and values[0].dtype.kind not in "SU"
+    return issubclass(kind, np.generic)
 
 
 class Cached(Block):
@@ -216,8 +223,7 @@ class ExchangedStore:
 
     def _read_on(self, context: Context) -> Iterator[_Kept]:
         session, start = context.exchange.session, self._pages[-1].end if self._pages else None
-        tasks = spread(self._node, context, start, lambda span: deferred(span.block, span.threads), keep=True)
-        for span, (block, first, *_) in tasks:
+        for span, (block, first, *_) in spread(self._node, context, start, _compact_parts, keep=True):
             assert block is not None
             block.origins = span.block.origins.take(slice(first, first + len(block)))
             yield _Kept(session, block, moved(span.mark, first + len(block)))
