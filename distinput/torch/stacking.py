@@ -1,14 +1,14 @@
 """torch's `default_collate` in a worker, without the copies that this runtime has no use for."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from distinput.pipeline.core.gathers import LARGE_ROW_BYTES, StackedGather
+from distinput.pipeline.core.gathers import LARGE_ROW_BYTES, Gather, to_gather
 
 
 def stack_privately() -> None:
@@ -31,22 +31,18 @@ def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torc
 
 
 def _stack_later(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
-    try:
+    with suppress(TypeError, RuntimeError, ValueError):  # They are no plain arrays, or differ.
         if batch[0].nbytes >= LARGE_ROW_BYTES and set(map(type, batch)) == {torch.Tensor}:
-            arrays = [tensor.numpy() for tensor in batch]
-            if len({(array.shape, array.dtype) for array in arrays}) == 1:
-                return _Unstacked(arrays)
-    except (TypeError, RuntimeError):  # It is no plain array.
-        pass
+            return _Unstacked(to_gather([tensor.numpy() for tensor in batch]))
     return _stack(batch)
 
 
 class _Unstacked:
     """Unpickles as a tensor."""
 
-    def __init__(self, arrays: list[np.ndarray]):
-        self._arrays = arrays
-        self.nbytes = arrays[0].nbytes * len(arrays)
+    def __init__(self, rows: Gather):
+        self._rows = rows
+        self.nbytes = rows.nbytes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (StackedGather(self._arrays),)
+        return torch.from_numpy, (self._rows,)
