@@ -56,7 +56,7 @@ def noise(count, size):
 class CountedFile(File):
     counts: list = field(default_factory=list)
 
-    def open(self):
+    def open(self, buffer_bytes=1 << 14):
         counts = self.counts
 
         class Counting(io.RawIOBase):
@@ -68,7 +68,7 @@ class CountedFile(File):
                 counts.append(self.stream.readinto(buffer))
                 return counts[-1]
 
-        return io.BufferedReader(Counting(io.FileIO(self.path)), 1 << 14)
+        return io.BufferedReader(Counting(io.FileIO(self.path)), buffer_bytes)
 
 
 @quick
@@ -113,6 +113,7 @@ def test_a_cut_that_cannot_be_told_from_a_boundary_is_an_error(kind, tmp_path):
 @pytest.mark.parametrize(("count", "size"), [(1000, 2000), (200, 10_000), (60, 50_000)])
 def test_each_of_four_workers_reads_a_quarter(kind, tmp_path, count, size):
     stored = save(tmp_path / "file", kind.write(noise(count, size)))
+    kind.format.block_bytes = 1 << 18  # A usual block would hold the whole file.
     total = 0
     for worker in range(4):
         file = CountedFile(stored.path, stored.size)
@@ -164,7 +165,7 @@ def test_memory_is_flat(kind, tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 1000
-    assert peak < file.size / 8
+    assert peak < 4 * kind.format.block_bytes < file.size / 3
 
 
 def test_a_truncated_gzip_keeps_the_records_before_the_cut(kind, tmp_path):
