@@ -77,9 +77,7 @@ class LocalCall:
     def __init__(self, connection: socket.socket):
         self._connection = connection
         self._pieces: list[bytes] = []
-
-    def __del__(self) -> None:
-        self._connection.close()
+        weakref.finalize(self, connection.close).atexit = False
 
     @classmethod
     def send(cls, name: str, secret: bytes, method: str, arguments: tuple[Any, ...]) -> "LocalCall | None":
