@@ -1,4 +1,5 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 VENV ?= .venv
 
 BIN := $(VENV)/bin
@@ -6,11 +7,8 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 INSTALL := $(BIN)/python $(PIP_INSTALL)
-# PyPI's torch is a CUDA build of several gigabytes, except on macOS.
-CPU_TORCH := torch==2.13.0$(if $(filter Darwin,$(shell uname -s)),,+cpu)
 
-OLDEST_RAY := 2.50.0
-NEWEST_PYTHON := 3.14
+OLDEST_RAY := 2.56.0
 
 .PHONY: example test lint smoke smoke-oldest-ray smoke-conda
 
@@ -27,8 +25,9 @@ lint: $(VENV)/test.installed
 
 smoke: smoke-oldest-ray smoke-conda
 
-# That Ray is too old to be embedded, so it runs as a cluster of the user's would.
+# That Ray runs embedded, and then as a cluster of the user's would.
 smoke-oldest-ray: .venv-oldest-ray/installed
+	.venv-oldest-ray/bin/python .ci/smoke.py
 	@set -e; folder=$$(mktemp -du /tmp/smoke.XXXX); \
 	cluster=".venv-oldest-ray/bin/python cluster_configs/local_cluster.py --folder $$folder"; \
 	variables=$$($$cluster up --nodes 0 --store-mb 128); trap "$$cluster down >/dev/null" EXIT; \
@@ -49,20 +48,20 @@ endif
 	@touch $@
 
 .venv-conda/installed: pyproject.toml
-	[ -x $(@D)/bin/python ] || micromamba create -qy -p '$(CURDIR)/$(@D)' -c conda-forge python=$(NEWEST_PYTHON) pip
+	[ -x $(@D)/bin/python ] || micromamba create -qy -p '$(CURDIR)/$(@D)' -c conda-forge python=$(PYTHON_VERSION) pip
 	$(@D)/bin/python $(PIP_INSTALL) --editable .
 	@touch $@
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON.")'
+	@$(PYTHON) -c '' || { echo "Python $(PYTHON_VERSION) is needed: install it, or set PYTHON."; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/example.installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[example]'
 	@touch $@
 
+# With uv, because pip can search for many minutes for a boto3 that suits both moto and s3fs.
 $(VENV)/test.installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --no-deps '$(CPU_TORCH)' 2>/dev/null || \
-		$(INSTALL) --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu
-	$(INSTALL) --editable '.[test,lint]' '$(CPU_TORCH)'
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[test,lint]'
 	@touch $@

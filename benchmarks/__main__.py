@@ -65,7 +65,7 @@ def _interpreter(name: str) -> str:
 def _describe_run(settings: Settings) -> str:
     info = Path("/proc/cpuinfo")
     model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = os.process_cpu_count()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ray", "numpy", "pyarrow", "torch"))
     return (
         f"Measured on {date.today()} at scale {settings.scale:g}, on {cores} cores of "

@@ -1,4 +1,4 @@
-# Machines that you reach by SSH, each with the same Python version. From the root of the checkout:
+# Machines that you reach by SSH, each with the same release of Python 3.14. From the root of the checkout:
 #   ray up cluster_configs/on_premises.yaml
 # Set the addresses and the user first.
 cluster_name: distinput
@@ -18,7 +18,7 @@ rsync_exclude: ["**/.git", "**/.venv"]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - test -d ~/venv || python3 -m venv ~/venv
+  - test -d ~/venv || python3.14 -m venv ~/venv
   - ~/venv/bin/pip install "ray[default]==2.61.0" ~/distinput
   # Ray runs its own commands in a login shell, and needs to find `ray` there.
   - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate' >> ~/.bashrc

@@ -3,12 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import monotonic
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
-def progress(steps: Iterable[Item], description: str = "", total: int | None = None) -> Iterator[Item]:
+def progress[Item](steps: Iterable[Item], description: str = "", total: int | None = None) -> Iterator[Item]:
     """Yield from `steps` under a bar on stderr. The total comes from `cardinality()` where that knows it."""
     from rich import progress as bars
     from rich.console import Console

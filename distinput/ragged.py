@@ -51,7 +51,7 @@ class Ragged:
         lengths = self.offsets[1:][rows] - starts
         return Ragged(self.values.take(spans(starts, lengths), axis=0), offsets_of(lengths))
 
-    def copy(self) -> "Ragged":
+    def copy(self) -> Ragged:
         return Ragged(self.values.copy(), self.offsets.copy())
 
 

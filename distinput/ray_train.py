@@ -1,7 +1,7 @@
 """Input for a Ray Train loop: every rank asks for its stream, and rank 0 runs the strategy."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 import ray.train
@@ -16,7 +16,6 @@ from distinput.runtime.strategy import Strategy
 
 __all__ = ["get_stream"]
 
-T = TypeVar("T")
 
 # Rank 0 never closes these, since other ranks may still read after its loop has returned. Ray Train ends
 # its process once all ranks are done, or one has failed, and Ray then ends the actors that it made.
@@ -58,12 +57,12 @@ class _TrainRanks(Ranks):
         context = ray.train.get_context()
         self.rank, self.size = context.get_world_rank(), context.get_world_size()
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         # By reference, since Ray Train's broadcast is meant for less than a kilobyte.
         [stored] = broadcast_from_rank_zero([] if self.rank else [ray.put([value])])
         return ray.get(stored)[0] if self.rank else value
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         first = self.broadcast(ray.get_runtime_context().current_actor)
         ray.get(ray_private.call_in(first, _note, self.rank, value))
         barrier()

@@ -18,7 +18,7 @@ class ArraySpec:
     ragged: bool = False
     seen: tuple[int | None, ...] = field(default=(), compare=False)  # a real row's shape, if sizes are open
 
-    def with_rows(self, rows: int | None) -> "ArraySpec":
+    def with_rows(self, rows: int | None) -> ArraySpec:
         """With another size for the first axis, if there is one."""
         return replace(self, shape=(rows, *self.shape[1:])) if self.shape else self
 

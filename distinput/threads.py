@@ -99,9 +99,9 @@ def lock_for(code: Any) -> AbstractContextManager[Any]:
 
 def usable_cores() -> int:
     """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def receive(queue: SimpleQueue[Any], into: list[Any], timeout: float | None = None) -> None:
     """Move an item in one call to C. Ctrl-C strikes as a call returns, and would drop a returned item."""
-    into.extend(map(queue.get, [True], [timeout]))
+    into.extend(map(queue.get, [True], [timeout], strict=True))

@@ -124,7 +124,7 @@ class Machine:
             self._init.kill()
             self._unshare.communicate()
 
-    def plug_into(self, switch: "Machine", number: int) -> None:
+    def plug_into(self, switch: Machine, number: int) -> None:
         self.ip = f"192.0.2.{number}"  # A range that is reserved for examples.
         port = f"port{number}"
         cable = f"ip link add name {port} type veth peer name eth0 netns {self._init.pid}"

@@ -317,13 +317,3 @@ def test_a_loopback_address_may_lead_to_a_cluster_of_many_nodes(driver):
             assert not embedded.address().is_confined
         """)
         head.run(*command)
-
-
-def test_a_ray_without_token_authentication_is_not_started(run):
-    run("""
-        import importlib.metadata
-        importlib.metadata.version = lambda name: "2.51.1"
-        with pytest.raises(DistinputError, match="2.51.1 has no token authentication"):
-            embedded.acquire()
-        assert not descendants()
-    """)

@@ -65,7 +65,9 @@ def _column(array: Any, name: str, fill: Mapping[str, Any]) -> Nest:
             column = column.reshape(len(array), *kind.shape)
             return column.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
         if is_shaped(kind):
-            return np.fromiter(map(np.reshape, column["data"], column["shape"]), object, len(array))
+            return np.fromiter(
+                map(np.reshape, column["data"], column["shape"], strict=True), object, len(array)
+            )
         return column
     if types.is_dictionary(kind):
         return _column(array.dictionary_decode(), name, fill)

@@ -31,7 +31,7 @@ def has_array_lines(stream: IO[bytes], start: int) -> bool:
         return False
     try:
         json.loads(b"[" + line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True
 

@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
             self.data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         )
 
-    def without_blanks(self, blank: bytes) -> "Chunk":
+    def without_blanks(self, blank: bytes) -> Chunk:
         """Without the records that have only bytes of `blank`."""
         leads = np.frombuffer(self.data, np.uint8)[self.starts]
         suspects = np.flatnonzero(np.isin(leads, list(blank))).tolist()

@@ -45,7 +45,7 @@ class Filter:
         fragment, schema = _fragment(footer.data, partition, footer.schema)
         try:
             return [group.id for group in fragment.subset(self._expression, schema).row_groups]
-        except (pa.ArrowException, OSError):  # it names a column that the file lacks
+        except pa.ArrowException, OSError:  # it names a column that the file lacks
             return range(len(footer.groups))
 
     def rows(self, batch: pa.RecordBatch) -> np.ndarray:

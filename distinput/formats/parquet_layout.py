@@ -36,7 +36,7 @@ class Integers:
     large: set[str] = field(default_factory=set)
     unknown: set[str] = field(default_factory=set)
 
-    def update(self, other: "Integers") -> None:
+    def update(self, other: Integers) -> None:
         self.gaps |= other.gaps
         self.large |= other.large
         self.unknown |= other.unknown

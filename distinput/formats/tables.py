@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,6 @@ from distinput.formats.arrow import (
 from distinput.formats.base import BadRecord, Format
 from distinput.formats.io.files import File
 from distinput.nest import Nest, map_leaves, unzip
-
-T = TypeVar("T")
 
 SAMPLE_FILES = 8
 _REMOTE_THREADS = 32
@@ -107,7 +105,7 @@ class TableFormat(Format):
                 fits = value is None or any(
                     kind == ANY or fill_scalar(value, kind) is not None for kind in kinds
                 )
-            except (pa.ArrowException, OverflowError):
+            except pa.ArrowException, OverflowError:
                 fits = False
             if not fits:
                 raise BadRecord(0, f"The fill value {value!r} does not fit column {name!r} ({kinds[0]}).")
@@ -127,7 +125,7 @@ def spread(files: Sequence[File], count: int = SAMPLE_FILES) -> list[File]:
     return [files[index] for index in picks]
 
 
-def for_each_file(look: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
+def for_each_file[T](look: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
     """`look(file)` for each file, in order. Remote ones are looked at together, as each mostly waits."""
     if all(file.is_local for file in files):
         yield from map(look, files)
@@ -161,7 +159,7 @@ def _arrow_type(name: str, kind: Any) -> pa.DataType:
             return pa.string()
         if dtype.kind in "biufSM" and kind is not None:
             return pa.from_numpy_dtype(dtype)
-    except (TypeError, pa.ArrowException):
+    except TypeError, pa.ArrowException:
         pass
     raise ValueError(
         f"dtypes[{name!r}] must be str, bytes, bool, a number type or a datetime64 with a unit, not {kind!r}."

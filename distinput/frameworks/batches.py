@@ -23,7 +23,7 @@ class DeviceBatches:
         self._reader: ReadAhead | None = None
         self._end_iterator: weakref.finalize | None = None
 
-    def __iter__(self) -> "DeviceIterator":
+    def __iter__(self) -> DeviceIterator:
         iterator = DeviceIterator(self._next_reader(), self._borrowed)
         self._end_iterator = iterator.close
         return iterator
@@ -106,7 +106,7 @@ class DeviceIterator:
         self._reader = reader
         self.close = weakref.finalize(self, reader.pause if borrowed else reader.close)
 
-    def __iter__(self) -> "DeviceIterator":
+    def __iter__(self) -> DeviceIterator:
         return self
 
     def __next__(self) -> Any:

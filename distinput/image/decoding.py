@@ -57,7 +57,7 @@ class Jpeg:
     def pixels(self, rows: slice, columns: slice, reduction: int) -> np.ndarray:
         try:
             return self._top(rows.stop, reduction)[rows, columns]
-        except (ValueError, KeyError):  # Pillow lets harmless flaws pass, and reads some rare layouts.
+        except ValueError, KeyError:  # Pillow lets harmless flaws pass, and reads some rare layouts.
             return AnyImage(self._data).pixels(rows, columns, reduction)
 
     def _top(self, rows: int, reduction: int) -> np.ndarray:

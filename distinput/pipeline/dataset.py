@@ -51,7 +51,7 @@ class Dataset(FileSources):
     # Sources
 
     @staticmethod
-    def range(*args: int) -> "Dataset":
+    def range(*args: int) -> Dataset:
         """int64 numbers, with the arguments of Python's `range`."""
         numbers = range(*[check_int("Each argument of range", arg) for arg in args])
         if max(map(abs, (*args, numbers.stop - numbers.start))) >= 2**63:
@@ -59,18 +59,18 @@ class Dataset(FileSources):
         return Dataset(sources.Range(numbers))
 
     @staticmethod
-    def from_tensors(value: Nest) -> "Dataset":
+    def from_tensors(value: Nest) -> Dataset:
         """One element."""
         row = nest.map_leaves(lambda leaf: columns.as_ndarray(leaf)[None], value)
         return Dataset(sources.Slices.of(row, "from_tensors"))
 
     @staticmethod
-    def from_tensor_slices(value: Nest) -> "Dataset":
+    def from_tensor_slices(value: Nest) -> Dataset:
         """The rows of a nest of arrays. The arrays are not copied, so leave them unchanged."""
         return Dataset(sources.Slices.of(value, "from_tensor_slices"))
 
     @staticmethod
-    def from_sequence(sequence: Any) -> "Dataset":
+    def from_sequence(sequence: Any) -> Dataset:
         """Anything with `__len__` and `__getitem__`, such as a torch or Hugging Face dataset."""
         if not (hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")):
             raise TypeError(
@@ -79,12 +79,12 @@ class Dataset(FileSources):
         return Dataset(sources.FromSequence(sequence, len(sequence)))
 
     @staticmethod
-    def from_generator(fn: Callable[[], Iterable[Nest]]) -> "Dataset":
+    def from_generator(fn: Callable[[], Iterable[Nest]]) -> Dataset:
         """What `fn()` yields. One worker calls it for each pass. A resume replays it, so it must repeat."""
         return Dataset(sources.FromGenerator(_function("from_generator", fn)))
 
     @staticmethod
-    def zip(*datasets: Any) -> "Dataset":
+    def zip(*datasets: Any) -> Dataset:
         """Elements side by side, until the shortest input ends. Takes datasets, or one nest of them."""
         structure = datasets[0] if len(datasets) == 1 else datasets
         structure = tuple(structure) if isinstance(structure, list) else structure
@@ -94,12 +94,12 @@ class Dataset(FileSources):
 
     @staticmethod
     def sample_from_datasets(
-        datasets: Sequence["Dataset"] | Mapping[str, "Dataset"],
+        datasets: Sequence[Dataset] | Mapping[str, Dataset],
         weights: Sequence[float] | Mapping[str, float] | None = None,
         seed: int | None = None,
         *,
         size: Fn | None = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Each element from a dataset drawn by weight. When one ends, the others go on.
 
         A dict gives the datasets names. With `size`, such as `len`, the weights are shares of the
@@ -117,25 +117,25 @@ class Dataset(FileSources):
 
     # Functions
 
-    def map(self, fn: Fn, num_parallel_calls: int | None = None, vectorized: bool = False) -> "Dataset":
+    def map(self, fn: Fn, num_parallel_calls: int | None = None, vectorized: bool = False) -> Dataset:
         """`fn` of each element, in order. A `vectorized` one is given any number of rows at once."""
         return self._add(functions.Map, _function("map", fn), bool(vectorized), _threads(num_parallel_calls))
 
-    def random_map(self, fn: Fn, seed: int | None = None, num_parallel_calls: int | None = None) -> "Dataset":
+    def random_map(self, fn: Fn, seed: int | None = None, num_parallel_calls: int | None = None) -> Dataset:
         """Calls `fn(..., rng=Generator)`, with randomness that does not depend on workers or restores."""
         depth = sum(isinstance(node, functions.RandomMap) for node in self.plan.walk())
         fn, threads = _function("random_map", fn), _threads(num_parallel_calls)
         return self._add(functions.RandomMap, fn, False, threads, seed=Seed.of(seed), depth=depth)
 
-    def filter(self, fn: Fn, vectorized: bool = False) -> "Dataset":
+    def filter(self, fn: Fn, vectorized: bool = False) -> Dataset:
         """The elements for which `fn` is true. A `vectorized` one returns a bool for each row."""
         return self._add(dropping.Filter, _function("filter", fn), bool(vectorized))
 
-    def flat_map(self, fn: Callable[..., "Dataset"]) -> "Dataset":
+    def flat_map(self, fn: Callable[..., Dataset]) -> Dataset:
         """The elements of the dataset that `fn` returns for each element, one dataset after another."""
         return self._add(nested.FlatMap, _function("flat_map", fn), seed=Seed.of(None))
 
-    def interleave(self, fn: Callable[..., "Dataset"], cycle_length: int, block_length: int = 1) -> "Dataset":
+    def interleave(self, fn: Callable[..., Dataset], cycle_length: int, block_length: int = 1) -> Dataset:
         """Like `flat_map`, taking `block_length` elements in turn from `cycle_length` open datasets."""
         return self._add(
             nested.Interleave,
@@ -145,7 +145,7 @@ class Dataset(FileSources):
             block_length=check_int("block_length", block_length, 1),
         )
 
-    def ignore_errors(self, max_errors: int = 100) -> "Dataset":
+    def ignore_errors(self, max_errors: int = 100) -> Dataset:
         """Drops elements that failed upstream: at most `max_errors` in each pass over it.
 
         A file that cannot be fetched, has changed, or was cut inside a record still raises.
@@ -156,7 +156,7 @@ class Dataset(FileSources):
 
     def shuffle(
         self, buffer_size: int | None = None, seed: int | None = None, reshuffle_each_iteration: bool = True
-    ) -> "Dataset":
+    ) -> Dataset:
         """Permutes consecutive windows of `buffer_size` (`None` is everything), and the order of files."""
         if buffer_size is None and is_endless(self.plan):
             raise ValueError(
@@ -165,50 +165,50 @@ class Dataset(FileSources):
         window = None if buffer_size is None else check_int("buffer_size", buffer_size, 1)
         return self._add(Shuffle, window, Seed.of(seed), bool(reshuffle_each_iteration))
 
-    def repeat(self, count: int | None = None) -> "Dataset":
+    def repeat(self, count: int | None = None) -> Dataset:
         """`count` passes; `None` or -1 is for ever."""
         return self._add(order.Repeat, None if count is None else _count(count))
 
-    def take(self, count: int) -> "Dataset":
+    def take(self, count: int) -> Dataset:
         """The first `count` elements; -1 is all."""
         limit = _count(count)
         return Dataset(self.plan) if limit is None else self._add(order.Take, limit)
 
-    def skip(self, count: int) -> "Dataset":
+    def skip(self, count: int) -> Dataset:
         """All but the first `count` elements; -1 skips all."""
         first = _count(count)
         return self.take(0) if first is None else self._add(order.Stride, first, 1, f"skip({first})")
 
-    def shard(self, num_shards: Any, index: Any) -> "Dataset":
+    def shard(self, num_shards: Any, index: Any) -> Dataset:
         """Elements `index`, `index + num_shards`, ... With `SHARD_HINT` for both, each worker's own."""
         if num_shards is SHARD_HINT and index is SHARD_HINT:
             return self._add(order.Hint)
         num_shards = check_int("num_shards", num_shards, 1)
         return Dataset(order.shard(_examples(self.plan), num_shards, check_index("index", index, num_shards)))
 
-    def concatenate(self, dataset: "Dataset") -> "Dataset":
+    def concatenate(self, dataset: Dataset) -> Dataset:
         """These elements, then those of `dataset`, which must have the same structure and dtypes."""
         first, second = _plans("concatenate", [self, dataset])
         # A long chain stays flat, or it would overflow the stack.
         earlier = first.inputs if isinstance(first, combine.Concatenate) else (first,)
         return Dataset(combine.Concatenate(inputs=(*earlier, second)).check())
 
-    def enumerate(self, start: int = 0) -> "Dataset":
+    def enumerate(self, start: int = 0) -> Dataset:
         """`(number, element)` pairs."""
         return self._add(combine.Enumerate, check_int("start", start))
 
-    def cache(self) -> "Dataset":
+    def cache(self) -> Dataset:
         """Keeps the first pass in memory, for all later passes and epochs."""
         return self._add(Cache)
 
-    def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
+    def prefetch(self, buffer_size: int = AUTOTUNE) -> Dataset:
         """In one process, a thread keeps `buffer_size` elements ready. Workers always read ahead."""
         size = check_int("buffer_size", buffer_size, AUTOTUNE)
         return self._add(order.Prefetch, size) if size else Dataset(self.plan)
 
     # Grouping
 
-    def batch(self, size: int, drop_remainder: bool = False, *, collate_fn: Fn | None = None) -> "Dataset":
+    def batch(self, size: int, drop_remainder: bool = False, *, collate_fn: Fn | None = None) -> Dataset:
         """Stacks `size` elements along a new first axis.
 
         A `collate_fn` is given a list of one replica's examples instead. What it returns is that
@@ -221,20 +221,20 @@ class Dataset(FileSources):
 
     def padded_batch(
         self, size: int, padded_shapes: Nest = None, padding_values: Nest = None, drop_remainder: bool = False
-    ) -> "Dataset":
+    ) -> Dataset:
         """Like `batch`, padding each axis to its size in `padded_shapes`, or else to the longest row."""
         return self._batch("padded_batch", self._pad(padded_shapes, padding_values), size, drop_remainder)
 
-    def ragged_batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
+    def ragged_batch(self, size: int, drop_remainder: bool = False) -> Dataset:
         """Like `batch`, but an array leaf becomes a `Ragged` unless its source fixes its length."""
         known = self.plan.spec if self.plan.exact else None
         return self._batch("ragged_batch", KeepRagged(known), size, drop_remainder)
 
-    def unbatch(self) -> "Dataset":
+    def unbatch(self) -> Dataset:
         """The rows of each element."""
         return Dataset(grouping.unbatch(_examples(self.plan)))
 
-    def rebatch(self, size_or_sizes: int | Sequence[int], drop_remainder: bool = False) -> "Dataset":
+    def rebatch(self, size_or_sizes: int | Sequence[int], drop_remainder: bool = False) -> Dataset:
         """The same rows in batches of another size, or of several sizes in a cycle."""
         given: Any = size_or_sizes if np.ndim(size_or_sizes) else [size_or_sizes]
         sizes = tuple(check_int("Each size", size, 0) for size in given)
@@ -246,7 +246,7 @@ class Dataset(FileSources):
 
     def window(
         self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
-    ) -> "Dataset":
+    ) -> Dataset:
         """Stacks `size` elements `stride` apart, starting every `shift` (by default `size`) elements."""
         size, stride = check_int("size", size, 1), check_int("stride", stride, 1)
         shift = size if shift is None else check_int("shift", shift, 1)
@@ -262,7 +262,7 @@ class Dataset(FileSources):
         *,
         padded_shapes: Nest = None,
         padding_values: Nest = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Padded batches of elements of similar length. Bucket `i` holds lengths below `boundaries[i]`."""
         edges = tuple(check_int("Each boundary", edge, 1) for edge in boundaries)
         sizes = tuple(check_int("Each batch size", size, 1) for size in batch_sizes)
@@ -277,7 +277,7 @@ class Dataset(FileSources):
 
     def batch_by_size(
         self, size_fn: Fn, max_total: int, *, window: int = 1024, padding_values: Nest = None
-    ) -> "Dataset":
+    ) -> Dataset:
         """Padded batches of similar sizes, in which rows times the largest size is at most `max_total`.
 
         Each `window` elements are batched among themselves. One that is larger than `max_total` fails.
@@ -288,7 +288,7 @@ class Dataset(FileSources):
 
     def pack(
         self, length: int, *, split: bool = True, padding_values: Nest = None, window: int = 1024
-    ) -> "Dataset":
+    ) -> Dataset:
         """Lays sequences end to end in packs of `length`, and adds `segment_ids` and `positions`.
 
         An element is a dict of equally long 1-D arrays, or one array, which is then named `values`. Without
@@ -303,7 +303,7 @@ class Dataset(FileSources):
 
     def with_options(
         self, *, auto_shard_policy: AutoShardPolicy | str | None = None, seed: int | None = None
-    ) -> "Dataset":
+    ) -> Dataset:
         """Sets how the pipeline is sharded, and the seed of its functions' global generators."""
         dataset = Dataset(self.plan) if seed is None else self._add(Seeded, check_int("seed", seed))
         if auto_shard_policy is None:
@@ -352,13 +352,13 @@ class Dataset(FileSources):
     def _resume(self, plan: Node, loaded: Position) -> None:
         self.plan, self._epoch, self._loaded_seed = plan, loaded.epoch + 1, loaded.global_seed
 
-    def _add(self, operation: Callable[..., Node], *arguments: Any, **keywords: Any) -> "Dataset":
+    def _add(self, operation: Callable[..., Node], *arguments: Any, **keywords: Any) -> Dataset:
         node = operation(*arguments, **keywords, inputs=(self.plan,))
         if not isinstance(node, functions.Map | order.Annotation | Seeded):
             _examples(self.plan)
         return Dataset(node)
 
-    def _batch(self, name: str, collate: Stack, size: int, drop_remainder: bool) -> "Dataset":
+    def _batch(self, name: str, collate: Stack, size: int, drop_remainder: bool) -> Dataset:
         return self._add(grouping.Batch, collate, bool(drop_remainder), (check_int("size", size, 1),), name)
 
     def _pad(self, shapes: Nest, values: Nest) -> Pad:

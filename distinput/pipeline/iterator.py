@@ -55,7 +55,7 @@ class DatasetIterator(GetNext):
         self._meter = Meter(locks_code=True)
         self._start(plan, start)
 
-    def __iter__(self) -> "DatasetIterator":
+    def __iter__(self) -> DatasetIterator:
         return self
 
     def __next__(self) -> Nest:

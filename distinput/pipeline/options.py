@@ -17,7 +17,7 @@ class AutoShardPolicy(enum.Enum):
     HINT = "HINT"
 
     @classmethod
-    def of(cls, policy: "AutoShardPolicy | str") -> "AutoShardPolicy":
+    def of(cls, policy: AutoShardPolicy | str) -> AutoShardPolicy:
         return cls(policy.upper() if isinstance(policy, str) else policy)
 
 

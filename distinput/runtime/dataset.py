@@ -67,13 +67,13 @@ class Owner(NamedTuple):
 class DistributedIterator(GetNext):
     """One epoch. Dropping or closing it leaves the epoch where it is."""
 
-    def __init__(self, source: "Readable", build: Build):
+    def __init__(self, source: Readable, build: Build):
         self._source = source
         self._build = build
         self._finalizer: weakref.finalize | None = None
         self.initialize()
 
-    def __iter__(self) -> "DistributedIterator":
+    def __iter__(self) -> DistributedIterator:
         return self
 
     def __next__(self) -> Any:
@@ -264,7 +264,7 @@ class ReplicaStream(Readable):
             raise ValueError('With remainder="pad", read stream.steps(): its masks say which rows are real.')
         return DistributedIterator(self, _values)
 
-    def steps(self) -> "StreamSteps":
+    def steps(self) -> StreamSteps:
         """The same stream, as objects with `value`, `mask` and `count`."""
         return StreamSteps(self)
 
@@ -391,7 +391,7 @@ def _values(values: list[list[Nest]], rows: np.ndarray, counts: list[Any]) -> li
 def _replica_steps(
     pad_to: int | None, values: list[list[Nest]], rows: np.ndarray, counts: list[Any]
 ) -> list[Any]:
-    return list(map(ReplicaStep, values[0], _masks(rows[0], pad_to), counts))
+    return list(map(ReplicaStep, values[0], _masks(rows[0], pad_to), counts, strict=True))
 
 
 def _steps(
@@ -399,8 +399,8 @@ def _steps(
 ) -> list[Any]:
     if pad_to:
         masks = zip(*(_masks(each, pad_to) for each in rows), strict=True)
-        return list(map(loader.step_type, zip(*values, strict=True), counts, masks))
-    return list(map(loader.step_type, zip(*values, strict=True), counts))
+        return list(map(loader.step_type, zip(*values, strict=True), counts, masks, strict=True))
+    return list(map(loader.step_type, zip(*values, strict=True), counts, strict=True))
 
 
 def _masks(rows: np.ndarray, pad_to: int | None) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 _lending = ContextVar("distinput_lending", default=False)
-_copies: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()  # here, each with its job
+_copies: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # here, each with its job
 _passed_on: set[str] = set()  # jobs of which a copy here has been copied again
 
 

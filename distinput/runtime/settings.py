@@ -26,7 +26,7 @@ _RAYS_SUFFIX = "_VISIBLE_DEVICES"
 _lock = threading.RLock()
 _at_import = dict(os.environ)
 _names_seen = set(_at_import)  # An actor may have inherited one that has been unset since.
-_applied: "Settings | None" = None
+_applied: Settings | None = None
 
 
 class Settings:

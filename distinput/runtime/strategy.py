@@ -44,7 +44,7 @@ class Strategy:
 
     _supervisor: Supervisor
     _replicas: Replicas
-    _closer: "_Closer"
+    _closer: _Closer
     _lease: Lease
 
     def __init__(
@@ -157,7 +157,7 @@ class Strategy:
         """End the actors, and the embedded Ray if no other strategy uses it."""
         self._closer.close()
 
-    def __enter__(self) -> "Strategy":
+    def __enter__(self) -> Strategy:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -106,7 +106,7 @@ def _flags(module: ModuleType, wanted: Module) -> set[str]:
 def _flags_among(module: ModuleType, plain: frozenset[str], missing: frozenset[str]) -> set[str]:
     try:
         return Guards(inspect.getsource(module)).to_withhold(plain, missing)
-    except (OSError, SyntaxError):  # The file is empty, or is being edited.
+    except OSError, SyntaxError:  # The file is empty, or is being edited.
         return set()
 
 
@@ -165,8 +165,7 @@ def _describe(name: str, module: ModuleType) -> Module:
                 objects.append(place)
             if is_large:
                 large[place] = ray.put(value)
-    # Later versions of marshal vary with reference counts, and modules are compared.
-    return Module(_versions[name][1], marshal.dumps(code, 2), data, large, objects)
+    return Module(_versions[name][1], marshal.dumps(code), data, large, objects)
 
 
 def _places(module: ModuleType) -> dict[str, tuple[Any, str]]:

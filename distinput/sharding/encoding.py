@@ -36,7 +36,7 @@ class Column(NamedTuple):
     def at(self, index: Index) -> Any:
         return self.read(self.data, index)
 
-    def take(self, index: Index) -> "Column":
+    def take(self, index: Index) -> Column:
         """Only these rows, for sending to another machine."""
         data = self.data
         if isinstance(data, list):
@@ -58,7 +58,7 @@ class Encoded(NamedTuple):
     def is_numeric_table(self) -> bool:
         return all(column.read is columns.gather for column in self.columns)
 
-    def take(self, index: Index) -> "Encoded":
+    def take(self, index: Index) -> Encoded:
         return self._replace(columns=[column.take(index) for column in self.columns])
 
     def nested(self, leaves: Sequence[Any]) -> Nest:
@@ -180,7 +180,7 @@ def _texts(end: str, cells: Ragged, index: Index) -> list[str]:
     starts, stops = cells.offsets[:-1][rows], cells.offsets[1:][rows]
     edges = np.ones(len(starts) + 1, bool)
     edges[1:-1] = starts[1:] != stops[:-1]
-    runs = map(slice, starts[edges[:-1]].tolist(), stops[edges[1:]].tolist())
+    runs = map(slice, starts[edges[:-1]].tolist(), stops[edges[1:]].tolist(), strict=True)
     return b"".join(map(cells.values.data.__getitem__, runs)).decode().split(end)[:-1]
 
 

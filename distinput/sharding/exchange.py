@@ -70,7 +70,7 @@ class Holdings:
 class _Stream(Iterator[Part]):
     """A task's parts as they arrive. Dropping it drops the task."""
 
-    def __init__(self, exchange: "WorkerExchange", number: int, stage: str, owner: int, keep: bool):
+    def __init__(self, exchange: WorkerExchange, number: int, stage: str, owner: int, keep: bool):
         self.exchange = exchange
         self.number = number
         self.stage = stage

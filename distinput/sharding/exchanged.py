@@ -152,7 +152,7 @@ class Exchanged(Block):
     def __len__(self) -> int:
         return len(self._index)
 
-    def take(self, selection: Selection) -> "Exchanged":
+    def take(self, selection: Selection) -> Exchanged:
         return Exchanged(self._runs, select(self._index, selection), self.origins.take(selection))
 
     def failures(self) -> list[int]:
@@ -236,7 +236,7 @@ class Exchanged(Block):
         ]
 
     @classmethod
-    def merge(cls, blocks: Sequence["Exchanged"]) -> Block:
+    def merge(cls, blocks: Sequence[Exchanged]) -> Block:
         origins = join_origins(blocks)
         if all(block._runs is blocks[0]._runs for block in blocks):
             return Exchanged(blocks[0]._runs, join_indices([block._index for block in blocks]), origins)

@@ -10,13 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from distinput.sharding.planner import Method
-
-Numbers = TypeVar("Numbers", int, np.ndarray)
 
 
 class Group(NamedTuple):
@@ -40,7 +38,7 @@ class Pieces(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
 
-    def where(self, chosen: np.ndarray) -> "Pieces":
+    def where(self, chosen: np.ndarray) -> Pieces:
         return self if np.count_nonzero(chosen) == len(chosen) else Pieces(*[each[chosen] for each in self])
 
 
@@ -57,7 +55,7 @@ class Route:
     turns: int
     # Where groups differ in size, a batch goes to one replica: nothing simpler fills every step exactly.
     by_replica: bool = False
-    before: tuple["Route", int] | None = None  # its route on an earlier topology, and the step reached
+    before: tuple[Route, int] | None = None  # its route on an earlier topology, and the step reached
 
     @property
     def cuts(self) -> bool:
@@ -145,7 +143,7 @@ class Route:
                     np.maximum.at(done, begun[consumed.elements], consumed.stops)
         return done
 
-    def _period_start(self, numbers: Numbers) -> Numbers:
+    def _period_start[Numbers: (int, np.ndarray)](self, numbers: Numbers) -> Numbers:
         periods = (numbers - self._first_element) // self.period_elements
         return (periods * self.turns + self.turn) * self.period_steps
 
@@ -202,7 +200,7 @@ class Layout:
         return json.dumps(saved, separators=(",", ":"))
 
     @staticmethod
-    def from_json(text: str, replicas: int) -> "Layout":
+    def from_json(text: str, replicas: int) -> Layout:
         saved = json.loads(text)
         groups = tuple(Group(*group) for group in saved["groups"])
         return Layout(

@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, Self, TypeVar
+from typing import Any, NoReturn, Protocol, Self
 
 from distinput.errors import check_int
-
-T = TypeVar("T")
 
 _NAME_PART = re.compile(
     r"job:(?P<job>[\w.-]+)|replica:(?P<replica>\d+)|task:(?P<task>\d+)"
@@ -138,11 +136,11 @@ class _DeviceMap:
     def logical_to_actual_devices(self, logical_device_id: int) -> tuple[str, ...]:
         return _entry("logical_device_id", [self.all_devices], logical_device_id)
 
-    def select_for_current_replica(self, values: Sequence[T], context: _HasReplicaId) -> T:
+    def select_for_current_replica[T](self, values: Sequence[T], context: _HasReplicaId) -> T:
         by_replica = [value for value in self._checked(values) for _ in range(self._replicas_per_entry)]
         return _entry("replica_id", by_replica, context.replica_id)
 
-    def select_for_device(self, values: Sequence[T], device: str | DeviceSpec) -> T:
+    def select_for_device[T](self, values: Sequence[T], device: str | DeviceSpec) -> T:
         position = self._position(device)
         if position is None:
             raise ValueError(f"Device {device} not found in {self.all_devices}.")
@@ -154,7 +152,7 @@ class _DeviceMap:
             raise ValueError(f"Device {device} is in {self.all_devices} more than once.")
         return positions[0] if positions else None
 
-    def _checked(self, values: Sequence[T]) -> Sequence[T]:
+    def _checked[T](self, values: Sequence[T]) -> Sequence[T]:
         if len(values) != len(self.all_devices):
             raise ValueError(f"Got {len(values)} values for {len(self.all_devices)} devices.")
         return values
@@ -202,7 +200,7 @@ class WorkerDeviceMap(_DeviceMap):
         return f"WorkerDeviceMap({self.all_devices}, num_replicas_per_worker={self._replicas_per_entry})"
 
 
-def _entry(argument: str, entries: Sequence[T], index: int) -> T:
+def _entry[T](argument: str, entries: Sequence[T], index: int) -> T:
     if not 0 <= check_int(argument, index) < len(entries):
         raise ValueError(f"{argument} must be between 0 and {len(entries) - 1}.")
     return entries[index]

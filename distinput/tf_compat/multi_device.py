@@ -86,7 +86,7 @@ class MultiDeviceIterator:
         ]
         return elements if device is None else elements[0]
 
-    def __iter__(self) -> "MultiDeviceIterator":
+    def __iter__(self) -> MultiDeviceIterator:
         return self
 
     def __next__(self) -> list[Nest]:
@@ -98,7 +98,7 @@ class MultiDeviceIterator:
     def close(self) -> None:
         self._strategy.close()
 
-    def __enter__(self) -> "MultiDeviceIterator":
+    def __enter__(self) -> MultiDeviceIterator:
         return self
 
     def __exit__(self, *exception: object) -> None:

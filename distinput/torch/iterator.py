@@ -65,7 +65,7 @@ class LoaderIterator:
         weakref.finalize(self, setattr, progress, "is_dropped", True)
         self._leave = weakref.finalize(self, _tell_accelerate(progress))
 
-    def __iter__(self) -> "LoaderIterator":
+    def __iter__(self) -> LoaderIterator:
         return self
 
     def __len__(self) -> int:
@@ -112,7 +112,7 @@ class Pinned:
         self._device = torch.accelerator.current_device_index()
         self._following: Future[Any] | None = None
 
-    def __iter__(self) -> "Pinned":
+    def __iter__(self) -> Pinned:
         return self
 
     def __next__(self) -> Any:

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch.utils import data
@@ -31,14 +31,12 @@ from distinput.torch.supply import AtHand, Cargo
 from distinput.torch.terms import SAY_WHICH, Terms, check, fingerprint, with_layout
 from distinput.torch.workers import Workers
 
-T = TypeVar("T")
-
 _DEFAULT_TIMEOUT = 600.0
 _MIN_MEETING_SECONDS = 30.0  # `timeout` is meant for a batch, and ranks may well be further apart.
 _PREFETCH_BYTES = 32 << 20  # for each worker and each unit of `prefetch_factor`
 
 
-class DataLoader(Generic[T]):
+class DataLoader[T]:
     """Takes the arguments of `torch.utils.data.DataLoader`. docs/pytorch.md has the rest.
 
     It is no subclass of that, which frameworks would take apart and shard again.
@@ -226,7 +224,7 @@ class DataLoader(Generic[T]):
         if self._workers:
             self._workers.close()
 
-    def __enter__(self) -> "DataLoader[T]":
+    def __enter__(self) -> DataLoader[T]:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -30,7 +30,7 @@ class Parcel:
     spans: tuple[tuple[int, int], ...]  # of the pickle, and then of its large buffers
 
     @classmethod
-    def of(cls, value: Any, earlier: "Parcel | None" = None) -> "Parcel":
+    def of(cls, value: Any, earlier: Parcel | None = None) -> Parcel:
         """`earlier` itself, if `value` has not changed since."""
         pieces, digest = _pickled(value), hashlib.sha1(usedforsecurity=False)
         for piece in pieces:

@@ -6,14 +6,12 @@ import secrets
 import weakref
 from contextlib import suppress
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
 
 from distinput.errors import DistinputError, StallError
 from distinput.runtime.cluster.rendezvous import Ranks
-
-T = TypeVar("T")
 
 _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  # of torchrun and its like, and of srun
 _LONGEST_POLL_SECONDS = 0.05
@@ -23,10 +21,10 @@ _ALONE = "A loader that not all ranks read needs group=False."
 class OneRank(Ranks):
     rank, size = 0, 1
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return [value]
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         return value
 
 
@@ -53,12 +51,12 @@ class GroupRanks(Ranks):
             roll.ended = f"distinput/{run}/ended"
             weakref.finalize(group, roll.sign_off, self.rank, os.getpid())
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         distributed.all_gather_object(values, _dumps(value), self._group)
         return [value if rank == self.rank else pickle.loads(each) for rank, each in enumerate(values)]
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         box: list[Any] = [None if self.rank else _dumps(value)]
         distributed.broadcast_object_list(box, group=self._group, group_src=0)
         return pickle.loads(box[0]) if self.rank else value
@@ -92,7 +90,7 @@ class _Roll:
                     raise StallError(f"Waited {timeout:g} s for rank {late} to reach the loader. {_ALONE}")
                 sleep(min(0.0005 + waited / 8, _LONGEST_POLL_SECONDS))
                 present = store.add(key, 0)
-        except (DistinputError, KeyboardInterrupt):
+        except DistinputError, KeyboardInterrupt:
             store.add(key, -1)
             store.delete_key(f"{key}/{rank}")
             raise
@@ -141,7 +139,7 @@ def _dumps(value: Any) -> bytes:
     """Classes go by name if they can, so that each rank gets instances of its own."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError):
+    except pickle.PicklingError, AttributeError:
         from ray import cloudpickle
 
         return cloudpickle.dumps(value)

@@ -120,5 +120,5 @@ def generator_of(sampler: Any) -> Any:
 def length_of(value: Any) -> int | None:
     try:
         return len(value) if isinstance(value, Sized) else None
-    except (TypeError, NotImplementedError):  # A wrapper has the method whether or not what it wraps does.
+    except TypeError, NotImplementedError:  # A wrapper has the method whether or not what it wraps does.
         return None

@@ -41,15 +41,15 @@ class Stretch(NamedTuple):
     rows: Block
     sizes: np.ndarray
 
-    def before(self, batch: int) -> "Stretch":
+    def before(self, batch: int) -> Stretch:
         return Stretch(self.mark, self.rows.take(slice(int(self.sizes[:batch].sum()))), self.sizes[:batch])
 
-    def after(self, examples: int) -> "Stretch":
+    def after(self, examples: int) -> Stretch:
         ends = self.sizes.cumsum() - examples
         sizes = np.diff(ends[ends > 0], prepend=0)
         return Stretch(moved(self.mark, examples), self.rows.take(slice(examples, None)), sizes)
 
-    def then(self, following: "Stretch | None") -> "Stretch":
+    def then(self, following: Stretch | None) -> Stretch:
         if following is None:
             return self
         return Stretch(self.mark, join([self.rows, following.rows]), np.append(self.sizes, following.sizes))
@@ -109,7 +109,7 @@ class Steps(Node):
             sizes[at : at + 1] = largest - largest // 2, largest // 2
         return sizes + [0] * (self.ranks - len(sizes))
 
-    def _hands(self, stretch: Stretch, sizes: np.ndarray, is_last: bool) -> "Hands":
+    def _hands(self, stretch: Stretch, sizes: np.ndarray, is_last: bool) -> Hands:
         edges, rows = offsets_of(sizes), stretch.rows
         steps = edges[:: self.ranks].repeat(self.ranks)
         firsts, ends = steps[: len(sizes)], steps[self.ranks :]

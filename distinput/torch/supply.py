@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from distinput.torch.sampling import Order, seeded
-
-T = TypeVar("T")
 
 _SHARED_KINDS = (type, FunctionType, ModuleType, np.ndarray, torch.Tensor)
 
@@ -141,7 +139,7 @@ def set_worker_info(info: Any) -> None:
     torch_worker._worker_info = info
 
 
-def twin(value: T) -> T:
+def twin[T](value: T) -> T:
     """A deep copy that shares arrays, which may be huge or mapped from files."""
     shared: list[Any] = []
 
@@ -160,7 +158,7 @@ def twin(value: T) -> T:
     return Unpickler(io.BytesIO(stream.getbuffer())).load()
 
 
-def _as_worker(info: Any, fn: Callable[[Any], T], argument: Any) -> T:
+def _as_worker[T](info: Any, fn: Callable[[Any], T], argument: Any) -> T:
     before, torch_worker._worker_info = torch_worker._worker_info, info
     try:
         return fn(argument)

@@ -1,7 +1,5 @@
 """A loader's worker actors, as each rank sees them. Rank 0 owns their strategy, and every epoch is a job."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref

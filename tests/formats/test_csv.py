@@ -434,6 +434,6 @@ def test_damage_gives_only_clean_errors():
         try:
             rows = values_in(CsvFormat(), damaged((CLEAN + '3,"c\n""d",1\n').encode(), random.Random(seed)))
             refused += any(isinstance(row, BadRecord) for row in rows)
-        except (DataError, BadRecord):
+        except DataError, BadRecord:
             refused += 1
     assert 20 < refused < 100

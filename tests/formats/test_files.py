@@ -240,6 +240,7 @@ def test_a_replacement_of_the_same_size_is_refused_and_never_skipped(tmp_path, n
 def test_a_replacement_in_another_file_system_is_refused(folder):
     (file,) = find_files(f"{folder}/a.txt")
     time.sleep(0.02)  # past the clock's tick
+    fsspec.url_to_fs(folder)[0].rm(f"{folder}/a.txt")  # memory:// tells only when a file was made.
     put(folder, {"a.txt": b"A.TXT"})
     with pytest.raises(OSError, match="has changed"):
         content_of(file)

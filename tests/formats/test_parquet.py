@@ -370,7 +370,7 @@ def test_damage_gives_only_clean_errors():
         data[generator.randrange(len(data))] = generator.randrange(256)
         try:
             assert len(values_in(ParquetFormat(), bytes(data))) == 40
-        except (DataError, BadRecord):
+        except DataError, BadRecord:
             refused += 1
     assert refused > 50
 

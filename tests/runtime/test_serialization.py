@@ -31,5 +31,5 @@ def test_a_tensor_arrives_as_a_view(dtype):
 def test_unusual_tensors_keep_what_makes_them_so():
     plain = torch.tensor(1.5, dtype=torch.bfloat16), torch.empty(0, 3), torch.tensor([1j]).conj()
     got, _ = through_memory(*plain, torch.ones(2, requires_grad=True), torch.eye(2).to_sparse())
-    assert all(map(torch.equal, got, plain))
+    assert all(map(torch.equal, got, plain, strict=False))
     assert got[3].requires_grad and got[4].is_sparse

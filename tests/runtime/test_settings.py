@@ -30,7 +30,7 @@ MODULE = """
     crop = Crop()
 
     def look(_):
-        return repr((size, Config.rate, crop.side, "VERSION"))
+        return repr((size, Config.rate, crop.side, "VERSION"[:9]))  # The slice is a constant of the code.
 """
 
 

@@ -37,7 +37,7 @@ class DiskCache:
         self.folder = Path(folder, "distinput-blocks")  # Nothing else is ever deleted.
         self.limit = limit
 
-    async def read(self, file: "File", start: int, stop: int, download: Download) -> bytes:
+    async def read(self, file: File, start: int, stop: int, download: Download) -> bytes:
         name = hashlib.sha256(repr((file.path, file.version, file.size)).encode()).hexdigest()[:32]
 
         async def part(first: int) -> memoryview:

@@ -29,7 +29,7 @@ class File:
     compression: str | None = None
     depth: int = field(default=0, compare=False)  # folders between it and the folder or glob that found it
     version: Any = None  # such as an ETag; no part of a checkpoint, so that files may be copied
-    store: "Store | None" = field(default=None, compare=False, repr=False)
+    store: Store | None = field(default=None, compare=False, repr=False)
     key: str = field(default="", compare=False, repr=False)  # its name in `store`
     secret_url: str | None = field(default=None, compare=False, repr=False)  # if `path` leaves something out
 
@@ -93,7 +93,7 @@ def list_files(
     files: Any,
     compression: str | None = "infer",
     storage_options: dict[str, Any] | None = None,
-    cache: "DiskCache | None" = None,
+    cache: DiskCache | None = None,
     source: str | None = None,
 ) -> Listing:
     """Resolve a path, glob, folder, URL or list of those. No match is a `FileNotFoundError`.
@@ -129,7 +129,7 @@ def list_files(
 
 
 def look_up(
-    patterns: Sequence[str], storage_options: dict[str, Any] | None, cache: "DiskCache | None"
+    patterns: Sequence[str], storage_options: dict[str, Any] | None, cache: DiskCache | None
 ) -> dict[str, list[names.Match]]:
     """The sorted matches of each path, glob, folder or URL."""
     distinct = dict.fromkeys(patterns)

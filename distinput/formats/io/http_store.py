@@ -56,7 +56,7 @@ class HttpStore(Store):
         child = re.compile(re.escape(folder) + r"[^/?#]+/?")
         return [Entry(link, link.endswith("/")) for link in links if child.fullmatch(link)]
 
-    async def read(self, file: "File", start: int, stop: int) -> bytes:
+    async def read(self, file: File, start: int, stop: int) -> bytes:
         return await read_range(await self._get(file.key, f"bytes={start}-{stop - 1}"), file, start, stop)
 
     async def _get(self, url: str, byte_range: str | None) -> AbstractAsyncContextManager[Any]:
@@ -79,7 +79,7 @@ async def get(
     return session.get(url, **options)
 
 
-async def read_range(request: AbstractAsyncContextManager[Any], file: "File", start: int, stop: int) -> bytes:
+async def read_range(request: AbstractAsyncContextManager[Any], file: File, start: int, stop: int) -> bytes:
     async with request as reply, asyncio.timeout(REQUEST_SECONDS):
         if reply.status == 416:
             raise changed(f"it no longer reaches byte {start}")

@@ -7,7 +7,7 @@ import stat
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from distinput.formats.io.names import Match, data_among, fixed_folder
 from distinput.formats.io.streams import StoredStream, changed, check_size
@@ -15,7 +15,6 @@ from distinput.formats.io.streams import StoredStream, changed, check_size
 if TYPE_CHECKING:
     from distinput.formats.io.files import File
 
-T = TypeVar("T")
 
 MAX_OPEN_FILES = 64
 _HOST = os.uname().nodename
@@ -27,7 +26,7 @@ def match(pattern: str) -> list[Match]:
     path = os.path.expanduser(pattern)
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         root = fixed_folder(path)
         found = glob.glob(path[len(root) :], root_dir=root or None, recursive=True)
         paths = {name for name in found if not os.path.isdir(root + name)}
@@ -42,7 +41,7 @@ def match(pattern: str) -> list[Match]:
     return [_match(root + name, name.count("/")) for name in data_among(paths, path[len(root) :])]
 
 
-def check(file: "File", status: os.stat_result) -> None:
+def check(file: File, status: os.stat_result) -> None:
     """Refuse a file that is not as it was listed."""
     check_size(file.size, status.st_size)
     if file.version:
@@ -53,7 +52,7 @@ def check(file: "File", status: os.stat_result) -> None:
             raise changed("it has another time of modification")
 
 
-def read(file: "File", start: int, stop: int) -> bytes:
+def read(file: File, start: int, stop: int) -> bytes:
     with open(file.path, "rb") as stream:
         stream.seek(start)
         data = stream.read(stop - start)
@@ -61,10 +60,10 @@ def read(file: "File", start: int, stop: int) -> bytes:
     return data
 
 
-class Reopened(Generic[T]):
+class Reopened[T]:
     """Something that holds a descriptor. Only the latest few are kept, and the others are opened again."""
 
-    _latest: deque[weakref.ref["Reopened[Any]"]] = deque()  # noqa: RUF012
+    _latest: deque[weakref.ref[Reopened[Any]]] = deque()  # noqa: RUF012
 
     def __init__(self) -> None:
         self._value: T | None = None
@@ -90,7 +89,7 @@ class _Descriptor(io.FileIO):
 
 
 class LocalStream(StoredStream):
-    def __init__(self, file: "File"):
+    def __init__(self, file: File):
         super().__init__(file.size)
         self._file = file
         self._descriptor: Reopened[_Descriptor] = Reopened()

@@ -44,7 +44,7 @@ class _Ledger:
         self.last_number = -1
         self.last_read = -1
 
-    def of(self, file: "File") -> "weakref.WeakSet[Expectation]":
+    def of(self, file: File) -> weakref.WeakSet[Expectation]:
         return self.by_file.setdefault((file.store, file.key), weakref.WeakSet())
 
     def begin_waiting(self) -> None:
@@ -74,7 +74,7 @@ os.register_at_fork(after_in_child=_forget_requests)
 class _Chunk:
     """One request. Dropping it cancels or frees."""
 
-    def __init__(self, file: "File", start: int, stop: int, clock: int):
+    def __init__(self, file: File, start: int, stop: int, clock: int):
         from distinput.formats.io.remote import fetch
 
         self.start, self.stop = start, stop
@@ -96,7 +96,7 @@ class _Chunk:
 
 
 class Expectation:
-    def __init__(self, file: "File", ranges: list[Range]):
+    def __init__(self, file: File, ranges: list[Range]):
         self.file = file
         self.size = sum(stop - start for start, stop in ranges)
         self.number: int | None = None  # its place among the waiting
@@ -181,7 +181,7 @@ class Expectation:
         return True
 
 
-def expect(file: "File", ranges: Iterable[tuple[int, int | None]]) -> Expectation | None:
+def expect(file: File, ranges: Iterable[tuple[int, int | None]]) -> Expectation | None:
     clipped = [(max(start, 0), file.size if stop is None else min(stop, file.size)) for start, stop in ranges]
     if not (joined := _join(clipped)):
         return None
@@ -198,7 +198,7 @@ def expect(file: "File", ranges: Iterable[tuple[int, int | None]]) -> Expectatio
     return expectation
 
 
-def read(file: "File", start: int, stop: int) -> bytes:
+def read(file: File, start: int, stop: int) -> bytes:
     stream, parts = RemoteStream(file), []
     stream.seek(start)
     while start < stop:
@@ -208,7 +208,7 @@ def read(file: "File", start: int, stop: int) -> bytes:
 
 
 class RemoteStream(StoredStream):
-    def __init__(self, file: "File"):
+    def __init__(self, file: File):
         super().__init__(file.size)
         self._file = file
         self._chunk: _Chunk | None = None

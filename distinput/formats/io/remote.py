@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fsspec.asyn import get_loop
 from fsspec.utils import glob_translate
@@ -20,20 +20,18 @@ if TYPE_CHECKING:
     from distinput.formats.io.disk_cache import DiskCache
     from distinput.formats.io.files import File
 
-T = TypeVar("T")
-U = TypeVar("U")
 
 _LOOK_UPS = 64  # at once
 MAX_FETCHES = 256  # at once, for one call
 
 
-def fetch(file: "File", start: int, stop: int) -> Future[bytes]:
+def fetch(file: File, start: int, stop: int) -> Future[bytes]:
     """Fails with an `OSError` that has an errno."""
     return asyncio.run_coroutine_threadsafe(_fetch(file, start, stop), get_loop())
 
 
-def fetch_all(ranges: Sequence[tuple["File", int, int]]) -> list[bytes | OSError]:
-    async def outcome(each: tuple["File", int, int]) -> bytes | OSError:
+def fetch_all(ranges: Sequence[tuple[File, int, int]]) -> list[bytes | OSError]:
+    async def outcome(each: tuple[File, int, int]) -> bytes | OSError:
         try:
             return await _fetch(*each)
         except OSError as error:
@@ -43,7 +41,7 @@ def fetch_all(ranges: Sequence[tuple["File", int, int]]) -> list[bytes | OSError
 
 
 def match_all(
-    urls: Sequence[str], options: dict[str, Any], cache: "DiskCache | None"
+    urls: Sequence[str], options: dict[str, Any], cache: DiskCache | None
 ) -> list[list[names.Match]]:
     """The files that each URL names: itself, those below it, or those that match it."""
     stores: dict[tuple[str, str], Store] = {}
@@ -54,7 +52,7 @@ def match_all(
         context = f"Cannot list {names.redact(url)}. "
         try:
             return await _match(stores[place], url)
-        except (ImportError, TypeError):
+        except ImportError, TypeError:
             raise
         except ValueError as error:
             raise ValueError(names.redact_text(f"{context}{error}")) from None
@@ -64,7 +62,7 @@ def match_all(
     return _wait(_map(match, urls, _LOOK_UPS))
 
 
-async def _fetch(file: "File", start: int, stop: int) -> bytes:
+async def _fetch(file: File, start: int, stop: int) -> bytes:
     store = file.store
     assert store is not None
 
@@ -142,7 +140,7 @@ async def _walk(store: Store, root: str, pattern: list[str]) -> dict[str, Entry]
     return files
 
 
-async def _if_present(request: Callable[[], Awaitable[T]]) -> T | None:
+async def _if_present[T](request: Callable[[], Awaitable[T]]) -> T | None:
     try:
         return await retried(request)
     except Exception as error:
@@ -180,7 +178,7 @@ def _store_type(url: str) -> type[Store]:
     return Store
 
 
-async def _map(request: Callable[[T], Awaitable[U]], items: Sequence[T], at_once: int) -> list[U]:
+async def _map[T, U](request: Callable[[T], Awaitable[U]], items: Sequence[T], at_once: int) -> list[U]:
     """The results in order. The first failure cancels the rest."""
     results: list[Any] = [None] * len(items)
     work = enumerate(items)
@@ -198,7 +196,7 @@ async def _map(request: Callable[[T], Awaitable[U]], items: Sequence[T], at_once
     return results
 
 
-def _wait(work: Coroutine[Any, Any, T]) -> T:
+def _wait[T](work: Coroutine[Any, Any, T]) -> T:
     future = asyncio.run_coroutine_threadsafe(work, get_loop())
     try:
         return future.result()

@@ -8,11 +8,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from distinput.formats.io.names import redact_text
-
-T = TypeVar("T")
 
 BUSY_SECONDS = 300.0  # how long a store may answer that it is busy
 BROKEN_SECONDS = 20.0  # how long anything else may fail
@@ -31,7 +29,7 @@ class Refusal(Exception):
         self.status, self.headers = status, headers
 
 
-async def retried(request: Callable[[], Awaitable[T]]) -> T:
+async def retried[T](request: Callable[[], Awaitable[T]]) -> T:
     """Raises the last error, once it is of a lasting kind or has lasted too long."""
     began = time.monotonic()
     broken_since = None

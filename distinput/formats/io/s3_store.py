@@ -44,7 +44,7 @@ class S3Store(Store):
     _located_at = -math.inf
     _region: str | None = None  # once a refusal has named it
 
-    async def read(self, file: "File", start: int, stop: int) -> bytes:
+    async def read(self, file: File, start: int, stop: int) -> bytes:
         filesystem = await self.filesystem()
         name, key, version = filesystem.split_path(file.key)
         if time.monotonic() > self._located_at + _LOCATED_SECONDS:

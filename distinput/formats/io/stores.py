@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import cache, partial
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary, finalize
 
 import fsspec
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from distinput.formats.io.disk_cache import DiskCache
     from distinput.formats.io.files import File
 
-T = TypeVar("T")
 
 REQUEST_SECONDS = 120.0
 _THREAD_SAFE = {"hf", "hdfs", "arrow_hdfs", "webhdfs"}  # The others, such as ftp, have one connection.
@@ -55,7 +54,7 @@ class Entry(NamedTuple):
 class Store:
     """The file system at `url`. It travels without its connection, which each process makes for itself."""
 
-    def __init__(self, url: str, options: dict[str, Any], cache: "DiskCache | None"):
+    def __init__(self, url: str, options: dict[str, Any], cache: DiskCache | None):
         self.url, self.options, self.cache = url, options, cache
         self.protocol = url.partition("://")[0]
         self._connections: dict[int, tuple[Any, str]] = {}  # by process, since none survives a fork
@@ -93,7 +92,7 @@ class Store:
             return [_entry(info) for info in (await self._call("find", folder, detail=True)).values()]
         return [_entry(info) for info in await self._call("ls", folder, detail=True)]
 
-    async def read(self, file: "File", start: int, stop: int) -> bytes:
+    async def read(self, file: File, start: int, stop: int) -> bytes:
         filesystem = await self.filesystem()
         if isinstance(filesystem, AbstractArchiveFileSystem):
             data = await self._run(partial(self._extracted[os.getpid()].read, filesystem, file, start, stop))
@@ -116,7 +115,7 @@ class Store:
             return await getattr(filesystem, f"_{method}")(*arguments, **keywords)
         return await self._run(partial(getattr(filesystem, method), *arguments, **keywords))
 
-    async def _run(self, work: Callable[[], T]) -> T:
+    async def _run[T](self, work: Callable[[], T]) -> T:
         return await in_thread(self.protocol, _THREADS if self.protocol in _THREAD_SAFE else 1, work)
 
 
@@ -127,7 +126,7 @@ class _Extracted:
         self._offsets: dict[str, int] = {}
         self._copies: IO[bytes] | None = None
 
-    def read(self, archive: Any, file: "File", start: int, stop: int) -> bytes:
+    def read(self, archive: Any, file: File, start: int, stop: int) -> bytes:
         if file.key not in self._offsets:
             with archive.open(file.key, "rb") as member:
                 if not start:
@@ -136,7 +135,7 @@ class _Extracted:
         assert self._copies is not None
         return os.pread(self._copies.fileno(), stop - start, self._offsets[file.key] + start)
 
-    def _add(self, file: "File", member: IO[bytes]) -> None:
+    def _add(self, file: File, member: IO[bytes]) -> None:
         if self._copies is None:
             self._copies = tempfile.TemporaryFile()  # noqa: SIM115
             finalize(self, self._copies.close)
@@ -155,7 +154,7 @@ def open_filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     return filesystem, key
 
 
-def check_version(file: "File", now: Entry) -> None:
+def check_version(file: File, now: Entry) -> None:
     if now.size is not None:
         check_size(file.size, now.size)
     if file.version and now.version and now.version[0] == file.version[0] and now.version != file.version:
@@ -171,7 +170,7 @@ def version_in(fields: Mapping[str, Any]) -> tuple[str, str] | None:
     return None
 
 
-async def in_thread(pool: str, threads: int, work: Callable[[], T]) -> T:
+async def in_thread[T](pool: str, threads: int, work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_pool(os.getpid(), pool, threads), work)
 
 

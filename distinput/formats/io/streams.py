@@ -5,9 +5,9 @@ import errno
 import gzip
 import io
 import lzma
-import sys
 import zlib
 from collections.abc import Callable, Iterator
+from compression import zstd
 from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
@@ -146,11 +146,6 @@ def _joined_streams(new_decompressor: Callable[[], Any], source: IO[bytes]) -> I
 
 
 def _zstd_decompressor() -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
     return zstd.ZstdDecompressor(options=options)
 

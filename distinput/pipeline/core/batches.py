@@ -115,7 +115,7 @@ class Batched(Block):
                         table.data,
                     )
                     return Stacked(cuts, self._bounds, self.origins)
-            except (ValueError, TypeError):
+            except ValueError, TypeError:
                 pass  # One at a time finds out which batch is at fault, if any is.
             listed = rows.rows()
             batches = [self._one(listed.take(slice(*pair))) for pair in pairwise(self._bounds.tolist())]
@@ -138,7 +138,7 @@ class Batched(Block):
             return rows.origins.failure(_odd_one(stack, items), batcher.stage, str(error))
 
     @classmethod
-    def merge(cls, blocks: Sequence["Batched"]) -> Block | None:
+    def merge(cls, blocks: Sequence[Batched]) -> Block | None:
         if any(block._batcher != blocks[0]._batcher for block in blocks):
             return None
         rows = join([block.rows for block in blocks if len(block.rows)] or [blocks[0].rows])
@@ -156,7 +156,7 @@ def _odd_one(stack: Callable[[list[Any]], Nest], rows: list[Any]) -> int:
     def clash(some: list[Any]) -> bool:
         try:
             stack(some)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             return True
         return False
 

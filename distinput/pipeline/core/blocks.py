@@ -39,14 +39,14 @@ class Block(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, selection: Selection) -> "Block":
+    def take(self, selection: Selection) -> Block:
         """Some of the elements, in the order given."""
 
     @abstractmethod
-    def force(self) -> "Concrete":
+    def force(self) -> Concrete:
         """Compute the elements. One that cannot be computed becomes a `Failure`."""
 
-    def advance(self, limit: Limit) -> tuple["Block", int]:
+    def advance(self, limit: Limit) -> tuple[Block, int]:
         """The same elements, and a count of first ones, at least 1, for which the costly work is done.
 
         That stops once `limit` is spent. What was computed beyond the count is kept, and the rest is
@@ -78,12 +78,12 @@ class Block(ABC):
         """The rows of the batch that each element is made from, whatever a function will make of it."""
         return self.sizes()
 
-    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Block":
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Block:
         """Rows `starts[i]:stops[i]` of element `elements[i]`. Needs `sizes`."""
         return self.force().rows().cut(elements, starts, stops)
 
     @classmethod
-    def merge(cls, blocks: Sequence[Self]) -> "Block | None":
+    def merge(cls, blocks: Sequence[Self]) -> Block | None:
         """The blocks as one of their own kind, if they are alike enough."""
         return None
 
@@ -114,10 +114,10 @@ class Concrete(Block):
     def volume(self) -> int:
         return max(len(self), self.nbytes() // ROW_BYTES)
 
-    def rows(self) -> "Rows":
+    def rows(self) -> Rows:
         return Rows(self.elements(), self.origins)
 
-    def table(self, promote: bool = False) -> "Table":
+    def table(self, promote: bool = False) -> Table:
         """The elements as columns. Raises `ValueError` if they do not fit, or if one has failed."""
         return self.rows().table(promote)
 
@@ -138,12 +138,12 @@ class Rows(Concrete):
     def __len__(self) -> int:
         return len(self.items)
 
-    def take(self, selection: Selection) -> "Rows":
+    def take(self, selection: Selection) -> Rows:
         items = self.items
         taken = items[selection] if isinstance(selection, slice) else [items[i] for i in selection.tolist()]
         return Rows(taken, self.origins.take(selection), self.failed, self.raw, self.shared, self.ragged)
 
-    def with_items(self, items: list[Any]) -> "Rows":
+    def with_items(self, items: list[Any]) -> Rows:
         return Rows(items, self.origins, self.failed, self.raw, ragged=self.ragged)
 
     def failures(self) -> list[int]:
@@ -172,7 +172,7 @@ class Rows(Concrete):
         sizes = [NO_AXIS if size is None else size for size in map(rows_in, self.elements())]
         return np.array(sizes, np.int64)
 
-    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Rows":
+    def cut(self, elements: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Rows:
         items = self.elements()
         pieces = [
             items[i] if type(items[i]) is Failure else slice_rows(items[i], start, stop)
@@ -180,7 +180,7 @@ class Rows(Concrete):
         ]
         return Rows(pieces, self.origins.take(elements).shifted(starts), self.failed)
 
-    def rows(self) -> "Rows":
+    def rows(self) -> Rows:
         return self
 
     def gathers(self) -> Nest:
@@ -188,10 +188,10 @@ class Rows(Concrete):
             return None
         try:
             return nest.map_across(to_gather, self.items)
-        except (ValueError, TypeError):  # Stacking them says what is wrong.
+        except ValueError, TypeError:  # Stacking them says what is wrong.
             return None
 
-    def table(self, promote: bool = False) -> "Table":
+    def table(self, promote: bool = False) -> Table:
         if self.failures():
             raise columns.Irregular("An element has failed.")
         data = nest.map_across(lambda values: columns.to_column(values, promote), self.items)
@@ -201,7 +201,7 @@ class Rows(Concrete):
         return Table(_with_ragged(data, self.ragged), range(len(self)), self.origins)
 
     @classmethod
-    def merge(cls, blocks: Sequence["Rows"]) -> "Rows":
+    def merge(cls, blocks: Sequence[Rows]) -> Rows:
         items = list(chain.from_iterable([block.items for block in blocks]))
         failed, raw = any(block.failed for block in blocks), any(block.raw for block in blocks)
         ragged = next((block.ragged for block in blocks if block.ragged is not None), None)
@@ -215,7 +215,7 @@ def _with_ragged(data: Nest, ragged: Nest) -> Nest:
     if isinstance(ragged, dict) and isinstance(data, dict):
         return {key: _with_ragged(child, ragged.get(key)) for key, child in data.items()}
     if isinstance(ragged, tuple) and isinstance(data, tuple):
-        return nest.tuple_like(data, list(map(_with_ragged, data, ragged)))
+        return nest.tuple_like(data, list(map(_with_ragged, data, ragged, strict=False)))
     return data
 
 
@@ -230,7 +230,7 @@ class Table(Concrete):
     def __len__(self) -> int:
         return len(self.index)
 
-    def take(self, selection: Selection) -> "Table":
+    def take(self, selection: Selection) -> Table:
         return Table(self.data, select(self.index, selection), self.origins.take(selection))
 
     def gathered(self) -> Nest:
@@ -269,11 +269,11 @@ class Table(Concrete):
         ragged = nest.map_leaves(lambda column: isinstance(column, Ragged), self.data)
         return Rows(self.elements(), self.origins, ragged=ragged if any(nest.leaves(ragged)) else None)
 
-    def table(self, promote: bool = False) -> "Table":
+    def table(self, promote: bool = False) -> Table:
         return self
 
     @classmethod
-    def merge(cls, blocks: Sequence["Table"]) -> "Table | None":
+    def merge(cls, blocks: Sequence[Table]) -> Table | None:
         origins = join_origins(blocks)
         if all(block.data is blocks[0].data for block in blocks):
             return Table(blocks[0].data, join_indices([block.index for block in blocks]), origins)
@@ -417,7 +417,7 @@ class Zipped(Block):
         return max(part.volume() for part in nest.leaves(self._parts))
 
     @classmethod
-    def merge(cls, blocks: Sequence["Zipped"]) -> Block | None:
+    def merge(cls, blocks: Sequence[Zipped]) -> Block | None:
         try:
             return Zipped(nest.map_across(join, [block._parts for block in blocks]), join_origins(blocks))
         except ValueError:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,6 @@ _TRIAL_CALLS = 256
 _SLOW_SECONDS = 0.0002
 _TRIAL_SECONDS = 2.0  # A trial holds up reading ahead, so there it is cut short for a slow function.
 _CODE_FIELDS = "fn", "size_fn", "sequence"
-
-Made = TypeVar("Made")
 
 
 def stage_of(node: Node) -> Any:
@@ -65,7 +63,7 @@ class Caller:
     def pool(self, threads: int) -> ThreadPoolExecutor:
         return self.context.meter.pool(self._name, threads)
 
-    def draws_like(self, other: "Caller") -> bool:
+    def draws_like(self, other: Caller) -> bool:
         """Whether the two give an element the same seeds, so that their blocks can be joined."""
         return self is other or (self._name, self.context.epoch) == (other._name, other.context.epoch)
 
@@ -102,7 +100,7 @@ class Caller:
         self.habit.calls += len(made)
         self.habit.draws |= stream.is_used
 
-    def unless_it_draws(self, attempt: Callable[[], Made]) -> Made | None:
+    def unless_it_draws[Made](self, attempt: Callable[[], Made]) -> Made | None:
         """The result of a call that makes many elements at once, or `None` if the function draws."""
         habit = self.habit
         while not habit.draws:

@@ -29,10 +29,10 @@ class Position(NamedTuple):
     global_seed: int = 0  # for the global generators that user functions draw from
     earlier: str = "{}"  # JSON of the settings that a changed resume replaced, and of where they end
 
-    def start_of(self, epoch: int) -> "Position":
+    def start_of(self, epoch: int) -> Position:
         return Position(epoch, self.seeds, global_seed=self.global_seed)
 
-    def next_epoch(self) -> "Position":
+    def next_epoch(self) -> Position:
         return self.start_of(self.epoch + 1)
 
     def mark(self, shard: int, element: int) -> Mark:

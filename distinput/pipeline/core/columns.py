@@ -88,7 +88,7 @@ def as_leaf(value: Any) -> Any:
         return _from_list(value)
     try:
         return as_numpy(value) if hasattr(value, "__dlpack__") else value
-    except (TypeError, RuntimeError):  # such as a tensor on a GPU, or one that needs gradients
+    except TypeError, RuntimeError:  # such as a tensor on a GPU, or one that needs gradients
         return value
 
 
@@ -217,7 +217,7 @@ def _from_list(values: list[Any]) -> np.ndarray:
         return objects(values)
     try:
         array = np.array(list(map(as_leaf, values)) if hasattr(values[0], "__dlpack__") else values)
-    except (ValueError, TypeError, RuntimeError):
+    except ValueError, TypeError, RuntimeError:
         return objects(list(map(as_leaf, values)))
     return np.array(values, object) if array.dtype.kind in "SU" else array
 
@@ -231,7 +231,7 @@ def _from_arrays(arrays: Sequence[np.ndarray], promote: bool) -> Column:
         if first.ndim == 0:
             return np.stack(arrays, **rule)
         return _cells(np.concatenate(arrays, **rule), arrays)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise Irregular(shapes_differ([array.shape for array in arrays])) from None
 
 

@@ -60,7 +60,7 @@ class Cursor:
         self._start(skipping(map(_as_one, runs), skip), mark)
 
     @staticmethod
-    def over(blocks: Iterator[tuple[Mark, Block]], mark: Mark | None = None) -> "Cursor":
+    def over(blocks: Iterator[tuple[Mark, Block]], mark: Mark | None = None) -> Cursor:
         """A cursor over blocks that have their marks already, and begin at `mark`."""
         cursor = Cursor.__new__(Cursor)
         cursor._start(blocks, mark)

@@ -78,7 +78,7 @@ def _lists(collate: Stack, values: list[np.ndarray | None], option: Any) -> Any:
     if all(row is not None for row in rows):
         try:
             return collate.one(rows, option)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             # Token lists of two lengths call for another kind of batch, and a stated shape must be kept.
             are_numbers = all(map(columns.is_numeric, filled)) and len({row.ndim for row in filled}) == 1
             if are_numbers or (isinstance(collate, Pad) and option[0] is not None):

@@ -78,7 +78,7 @@ class Meter:
         if self.on_open:
             self.on_open(file)
 
-    def stage(self, name: str) -> "Meter":
+    def stage(self, name: str) -> Meter:
         """Use as `with meter.stage(name):`, and never yield inside it."""
         self.check()
         self._charge()

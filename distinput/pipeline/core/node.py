@@ -34,7 +34,7 @@ class Seed(NamedTuple):
     drawn: bool
 
     @classmethod
-    def of(cls, seed: int | None) -> "Seed":
+    def of(cls, seed: int | None) -> Seed:
         return cls(secrets.randbits(53), True) if seed is None else cls(check_int("seed", seed), False)
 
 
@@ -92,7 +92,7 @@ class Context(NamedTuple):
 class Node(ABC):
     """An operation. The defaults suit one that passes on its first input's elements."""
 
-    inputs: tuple["Node", ...] = field(default=(), kw_only=True)
+    inputs: tuple[Node, ...] = field(default=(), kw_only=True)
 
     eager: ClassVar[bool] = False  # It computes its input, so later choices save no work there.
     calls_user: ClassVar[bool] = False
@@ -112,7 +112,7 @@ class Node(ABC):
         return str(self.identity())
 
     @property
-    def input(self) -> "Node":
+    def input(self) -> Node:
         return self.inputs[0]
 
     @property
@@ -161,16 +161,16 @@ class Node(ABC):
         context = context._replace(steering=True) if self.steers else context
         return context if self.order_free or not context.file_order else context._replace(file_order=None)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator[Node]:
         """Sources first."""
         for node in self.inputs:
             yield from node.walk()
         yield self
 
-    def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
         return self if tuple(inputs) == self.inputs else replace(self, inputs=tuple(inputs))
 
-    def rewrite(self, rule: Callable[["Node"], "Node"]) -> "Node":
+    def rewrite(self, rule: Callable[[Node], Node]) -> Node:
         """Apply `rule` to each node of `walk`. One that is used twice, such as a cache, stays one."""
         rewritten: dict[Node, Node] = {}
         for node in self.walk():

@@ -48,27 +48,27 @@ class Origins:
         self._resolve, self._depth = lambda: resolved, 0  # Those that it was made from can go.
         return resolved
 
-    def take(self, selection: Selection) -> "Origins":
+    def take(self, selection: Selection) -> Origins:
         return self._then(lambda: Resolved(*(column[selection] for column in self.resolved)))
 
-    def derive(self, parts: np.ndarray) -> "Origins":
+    def derive(self, parts: np.ndarray) -> Origins:
         """The same records with new keys, for the numbered parts of one element or copies of it."""
         return self._then(lambda: self.resolved._replace(keys=scramble(self.resolved.keys, parts)))
 
-    def shifted(self, starts: np.ndarray) -> "Origins":
+    def shifted(self, starts: np.ndarray) -> Origins:
         """For pieces of batches that begin at these rows. Row `i` of any has its key plus `i`."""
         return self._then(lambda: self.resolved._replace(keys=self.resolved.keys + starts.astype(np.uint64)))
 
-    def _then(self, resolve: Callable[[], Resolved]) -> "Origins":
+    def _then(self, resolve: Callable[[], Resolved]) -> Origins:
         if self._depth > _MAX_DEPTH:
             _ = self.resolved
         return Origins(resolve, self._depth + 1)
 
     @staticmethod
-    def join(origins: Sequence["Origins"]) -> "Origins":
+    def join(origins: Sequence[Origins]) -> Origins:
         return Origins(partial(_joined, origins))
 
-    def failure(self, index: int, stage: str, cause: BaseException | str) -> "Failure":
+    def failure(self, index: int, stage: str, cause: BaseException | str) -> Failure:
         return Failure(stage, cause, self.resolved.places[index], int(self.resolved.positions[index]))
 
 

@@ -142,7 +142,7 @@ class Cached(Block):
         return self._page.failures(self._index)
 
     @classmethod
-    def merge(cls, blocks: Sequence["Cached"]) -> Block | None:
+    def merge(cls, blocks: Sequence[Cached]) -> Block | None:
         if any(block._page is not blocks[0]._page for block in blocks):
             return None
         return Cached(blocks[0]._page, join_indices([block._index for block in blocks]), join_origins(blocks))

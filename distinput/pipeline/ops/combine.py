@@ -95,7 +95,7 @@ class Enumerate(Positional):
 class Union(Node):
     """Every element of every input."""
 
-    def check(self) -> "Union":
+    def check(self) -> Union:
         with suppress(DataError):  # A bad first element is reported when it is read.
             _ = self.spec
         return self

@@ -84,7 +84,7 @@ class Filter(Function, Dropping):
             return mask if type(mask) is Failure else nest.map_leaves(lambda leaf: leaf[mask], batch)
 
         masks = call_on_batches(_as_mask(self.fn), block := block.rows(), self.stage, caller=caller)
-        kept = Rows(list(map(keep, block.elements(), masks.items)), block.origins, failed=True)
+        kept = Rows(list(map(keep, block.elements(), masks.items, strict=True)), block.origins, failed=True)
         return kept, np.flatnonzero(kept.sizes())
 
 

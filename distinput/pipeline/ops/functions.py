@@ -72,7 +72,7 @@ class Map(Function):
             return call_on_batches(self.fn, block, self.stage, self.threads, caller=caller, limit=limit)
         return call_vectorized(self.fn, block, self.stage, caller=caller)
 
-    def acts_like(self, other: "Map") -> bool:
+    def acts_like(self, other: Map) -> bool:
         """True of the maps in many short datasets from a flat_map, which are then run as one."""
         return self is other or (
             type(self) is type(other) is Map
@@ -200,13 +200,13 @@ class Mapped(Block):
         return self._over(self._parent.cut(elements, starts, stops))
 
     @classmethod
-    def merge(cls, blocks: Sequence["Mapped"]) -> Block | None:
+    def merge(cls, blocks: Sequence[Mapped]) -> Block | None:
         first = blocks[0]
         if not all(b._node.acts_like(first._node) and b._caller.draws_like(first._caller) for b in blocks):
             return None
         return first._over(join([block._parent for block in blocks]))
 
-    def _over(self, parent: Block) -> "Mapped":
+    def _over(self, parent: Block) -> Mapped:
         return Mapped(parent, self._node, self._caller)
 
     def _apply(self, block: Concrete, limit: Limit) -> Concrete:

@@ -137,7 +137,7 @@ class WholeFiles(IndexedFiles):
     name = "from_files"
 
     @classmethod
-    def labelled(cls, files: Sequence[File]) -> "WholeFiles":
+    def labelled(cls, files: Sequence[File]) -> WholeFiles:
         """A file's class is the first folder below the one that was listed, or else the folder it is in."""
         parts = [file.path.partition("::")[0].rsplit("/", max(file.depth, 1) + 1) for file in files]
         roots = {each[0] for each, file in zip(parts, files, strict=True) if file.depth}

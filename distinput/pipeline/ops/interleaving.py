@@ -35,7 +35,7 @@ class Cycle:
     saved: dict[str, Any] = field(default_factory=dict)  # each open stream's slot and mark, by its number
 
     @classmethod
-    def of(cls, state: State) -> "Cycle":
+    def of(cls, state: State) -> Cycle:
         return cls(*state or ())
 
     def wants(self, number: int) -> bool:

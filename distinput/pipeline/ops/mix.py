@@ -178,11 +178,11 @@ class Sample(Union):
             yield first, stop, weights
             first = stop
 
-    def without_idle(self) -> "Sample":
+    def without_idle(self) -> Sample:
         """Without its sources of weight 0, as formats 1 and 2 have it."""
         return self.with_weights({label: weight for label, weight in self.weights_by_label.items() if weight})
 
-    def with_weights(self, weights: Weights) -> "Sample":
+    def with_weights(self, weights: Weights) -> Sample:
         """Over the sources that `weights` has."""
         inputs = dict(zip(self.weights_by_label, self.inputs, strict=True))
         chosen = tuple(inputs[label] for label in weights)

@@ -61,7 +61,7 @@ class Pack(Node):
             else:
                 reported, wanted = max(reported, len(failed)), count + 1
 
-    def _cut(self, block: Block, offsets: np.ndarray, stop: int, meter: Meter) -> "Packed":
+    def _cut(self, block: Block, offsets: np.ndarray, stop: int, meter: Meter) -> Packed:
         """The packs of tokens `0:stop`, where the sequences of `block` begin at `offsets`."""
         cuts = np.arange(0, stop, self.length)
         begins = np.union1d(cuts, offsets[(offsets > 0) & (offsets < stop)])
@@ -164,7 +164,7 @@ class Packed(Block):
     def volume(self) -> int:
         return len(self) * -(-self._node.length // _TOKENS_A_ROW)
 
-    def take(self, selection: Selection) -> "Packed":
+    def take(self, selection: Selection) -> Packed:
         firsts = self._bounds[:-1][selection]
         counts = self._bounds[1:][selection] - firsts
         pieces, origins = self._pieces[:, spans(firsts, counts)], self.origins.take(selection)
@@ -209,7 +209,7 @@ class Packed(Block):
         return pad.apply(padded, fields) | replace(pad, values=None).apply(padded, added)
 
     @classmethod
-    def merge(cls, blocks: Sequence["Packed"]) -> Block | None:
+    def merge(cls, blocks: Sequence[Packed]) -> Block | None:
         first = blocks[0]
         if any(block._node is not first._node for block in blocks):
             return None

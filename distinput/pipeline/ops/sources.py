@@ -120,12 +120,12 @@ class Indexed(Block):
         block = done if len(done) == len(self) else begun(done, self.take(slice(len(done), None)))
         return block, fitting(done, limit)
 
-    def _loads_like(self, other: "Indexed") -> bool:
+    def _loads_like(self, other: Indexed) -> bool:
         source = self._source
         return source is other._source and (not source.calls_user or self._caller.draws_like(other._caller))
 
     @classmethod
-    def merge(cls, blocks: Sequence["Indexed"]) -> Block | None:
+    def merge(cls, blocks: Sequence[Indexed]) -> Block | None:
         first, lengths = blocks[0], [len(block._index) for block in blocks]
         if sum(lengths) <= HUGE_ROWS and all(block._loads_like(first) for block in blocks):
             index = join_indices([block._index for block in blocks])
@@ -141,7 +141,7 @@ class Indexed(Block):
         return Table.merge(tables + [block.force().table() for block in blocks[1:]])
 
     @staticmethod
-    def _in_one_list(blocks: Sequence["Indexed"]) -> Block | None:
+    def _in_one_list(blocks: Sequence[Indexed]) -> Block | None:
         rows: list[Any] = []
         for block in blocks:
             if (listed := block._source.listed(block._index)) is None:
@@ -176,7 +176,7 @@ class Slices(Indexable):
     name: str
 
     @classmethod
-    def of(cls, data: Nest, name: str) -> "Slices":
+    def of(cls, data: Nest, name: str) -> Slices:
         data = nest.map_leaves(lambda leaf: columns.borrowed(columns.as_column(leaf)), data)
         shapes = [column.shape for column in nest.leaves(data)]
         if not all(shapes) or len({shape[0] for shape in shapes}) != 1:

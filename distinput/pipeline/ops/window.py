@@ -50,7 +50,7 @@ class Window(Grouping):
             elif not self.drop_remainder:  # The input has ended, so the windows that are left are short.
                 stop = count
             elif len(failed):  # Those that hold a failure are not dropped.
-                stop = failed[-1] + 1
+                stop = int(failed[-1]) + 1
             else:
                 return
             starts = range(0, stop, self.shift)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from distinput.errors import DistinputError
 from distinput.runtime.actors.waiting import Signal
@@ -14,11 +14,8 @@ from distinput.runtime.transport.client import Client, allow_blocking_calls
 from distinput.runtime.transport.failed import Failed
 from distinput.runtime.transport.local_calls import Listener
 
-Actor = TypeVar("Actor")
-State = TypeVar("State")
 
-
-def returns_errors(actor_class: type[Actor]) -> type[Actor]:
+def returns_errors[Actor](actor_class: type[Actor]) -> type[Actor]:
     """Makes an actor's methods return their errors as `Failed`, for the caller to raise.
 
     Ray prints a raised error that nobody has asked for, and many calls are left unanswered on purpose.
@@ -42,7 +39,7 @@ def returns_errors(actor_class: type[Actor]) -> type[Actor]:
     return actor_class
 
 
-class Restartable(Generic[State]):
+class Restartable[State]:
     role: str
     _restore: Callable[..., Awaitable[None]]
 

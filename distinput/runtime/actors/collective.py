@@ -99,7 +99,7 @@ def _library(own_backend: bool) -> Any:
     hidden = [name for name in ("torch", "cupy") if own_backend and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        collective = ray_private.collective_library()
+        from ray.util import collective
         from ray.util.collective.collective_group.base_collective_group import BaseGroup
     finally:
         for name in hidden:

@@ -194,7 +194,7 @@ class Shard:
             for dealing in () if stopped() else dealer.run(position, exchange):
                 with dealer.meter.stage("delivery"):
                     regions = pack([values.block for values in dealing.values], self._pool.allocate)
-                    parts = tuple(map(_part, dealing.values, regions))
+                    parts = tuple(map(_part, dealing.values, regions, strict=True))
                 error = dealing.failure.error(self._worker) if dealing.failure else None
                 size = sum(part.region.size for part in parts)
                 end = max((part.last + 1 for part in parts), default=step)

@@ -22,7 +22,7 @@ from distinput.threads import receive
 
 logger = logging.getLogger("distinput")
 
-_readings: "weakref.WeakSet[Reading]" = weakref.WeakSet()
+_readings: weakref.WeakSet[Reading] = weakref.WeakSet()
 _readings_lock = threading.RLock()
 all_reduce_seconds = [0.0]  # that this process has waited for other replicas
 

@@ -161,7 +161,6 @@ def _start_embedded(
     undo: ExitStack, timeout: float, ip: str, modules: Sequence[str], head: Address | None = None
 ) -> None:
     """Start a node, of `head` or else of a new Ray, and connect to it."""
-    ray_private.check_version()
     root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     fits = len(os.fsencode(os.path.abspath(root))) <= _MAX_TEMP_ROOT_LENGTH and os.path.isdir(root)
     folder = Path(tempfile.mkdtemp(prefix="distinput-", dir=root if fits else "/tmp")).absolute()

@@ -7,7 +7,6 @@ import importlib
 import importlib.metadata
 import logging
 import os
-import re
 import secrets
 import shlex
 import socket
@@ -19,26 +18,11 @@ from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from itertools import dropwhile
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from distinput.errors import DistinputError
-
 EMBEDDED_SESSION = "session_di_"  # how the name of a Ray that distinput started begins
-_OLDEST_EMBEDDED = (2, 52)  # the first with token authentication
 LATE_IMPORTS = ("ray._common.pydantic_compat", "pyarrow")  # that a worker makes at its first call
 _IDLE_COMMAND = """sh -c 'trap "" TERM; cat'"""  # A shell may drop the keeper's mask.
-
-
-def check_version() -> None:
-    """For an embedded Ray only: a cluster's users cannot choose its version."""
-    version = importlib.metadata.version("ray")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_EMBEDDED:
-        raise DistinputError(
-            f"Ray {version} has no token authentication, so distinput will not start one. Install Ray "
-            f"{'.'.join(map(str, _OLDEST_EMBEDDED))} or later, or use your own: call ray.init() first, "
-            "or set RAY_ADDRESS."
-        )
 
 
 def start_node(folder: str, ip: str, head: str, launcher: list[str]) -> str:
@@ -67,12 +51,9 @@ def start_node(folder: str, ip: str, head: str, launcher: list[str]) -> str:
             threading.Thread(target=monitor.run, daemon=True).start()
 
         def start_ray_processes(self) -> None:
-            if hasattr(core, "persist_port"):
-                # The raylet waits to learn the ports of the dashboard's agent; -1 says that there are none.
-                for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                    core.persist_port(
-                        self._session_dir, self._node_id, getattr(core, f"{port}_PORT_NAME"), -1
-                    )
+            # The raylet waits to learn the ports of the dashboard's agent; -1 says that there are none.
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                core.persist_port(self._session_dir, self._node_id, getattr(core, f"{port}_PORT_NAME"), -1)
             super().start_ray_processes()
             # Ray's own wait looks only once a second.
             while self._node_id not in [node.hex() for node in self.get_gcs_client().get_all_node_info()]:
@@ -212,39 +193,13 @@ def session_folder() -> str:
 
 
 def token() -> str | None:
-    loader = _token_loader()
-    return (loader and loader.get_raw_token()) or None
+    return _token_loader().get_raw_token() or None
 
 
 def reload_settings() -> None:
     """Ray reads its settings and its token from the environment once, and then remembers them."""
-    if loader := _token_loader():
-        _core().Config.initialize("")
-        loader.reset_cache()
-
-
-def collective_library() -> Any:
-    """`ray.util.collective`, with the registry of backends that it lacks before Ray 2.56."""
-    try:
-        library: Any = importlib.import_module("ray.util.collective")
-    except ImportError:  # Those versions import torch for one function, which only GLOO calls.
-        gloo = ModuleType("ray.util.collective.collective_group.torch_gloo_collective_group")
-        vars(gloo)["get_master_address_metadata_key"] = None
-        sys.modules[gloo.__name__] = gloo
-        library = importlib.import_module("ray.util.collective")
-    if hasattr(library, "register_collective_backend"):
-        return library
-    backends: dict[str, type] = {}
-    init_built_in, manager = library.init_collective_group, library.collective._group_mgr
-
-    def init(size: int, rank: int, backend: str, name: str, timeout: int) -> None:
-        if backend not in backends:
-            return init_built_in(size, rank, backend, name, timeout)
-        group = manager._name_group_map[name] = backends[backend](size, rank, name)
-        getattr(manager, "_group_name_map", {})[group] = name
-
-    library.register_collective_backend, library.init_collective_group = backends.__setitem__, init
-    return library
+    _core().Config.initialize("")
+    _token_loader().reset_cache()
 
 
 def override(undo: ExitStack, settings: MutableMapping[str, Any], values: dict[str, Any]) -> None:
@@ -271,6 +226,4 @@ def _node() -> Any:
 
 
 def _token_loader() -> Any:
-    """`None` on a Ray from before token authentication."""
-    kind = getattr(_core(), "AuthenticationTokenLoader", None)
-    return kind and kind.instance()
+    return _core().AuthenticationTokenLoader.instance()

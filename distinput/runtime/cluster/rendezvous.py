@@ -6,12 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from distinput.errors import DistinputError
 from distinput.runtime.cluster import embedded
-
-T = TypeVar("T")
 
 _DISCARD_PORT = 9
 
@@ -23,11 +21,11 @@ class Ranks(ABC):
     size: int
 
     @abstractmethod
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's `value`."""
 
     @abstractmethod
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's `value`."""
 
     def assemble(self) -> None:  # noqa: B027
@@ -37,15 +35,15 @@ class Ranks(ABC):
         """A machine that all ranks reach over the job's network."""
         return socket.gethostname()
 
-    def each(self, make: Callable[[], T]) -> list[T]:
+    def each[T](self, make: Callable[[], T]) -> list[T]:
         """What `make` returns on every rank. If it raises on one, this raises on all."""
         return self._share(make, self.gather)
 
-    def first(self, make: Callable[[], T]) -> T:
+    def first[T](self, make: Callable[[], T]) -> T:
         """What `make` returns or raises on rank 0, which alone calls it."""
         return self._share(make if self.rank == 0 else None, lambda outcome: [self.broadcast(outcome)])[0]
 
-    def _share(self, make: Callable[[], T] | None, send: Callable[[Any], list[Any]]) -> list[T]:
+    def _share[T](self, make: Callable[[], T] | None, send: Callable[[Any], list[Any]]) -> list[T]:
         try:
             outcome = make and make(), None
         except Exception as error:

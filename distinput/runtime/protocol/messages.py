@@ -169,7 +169,7 @@ class Timing(NamedTuple):
     waited: float = 0.0  # for input
     synced: float = 0.0  # for other replicas, in all_reduce
 
-    def plus(self, other: "Timing", sign: int = 1) -> "Timing":
+    def plus(self, other: Timing, sign: int = 1) -> Timing:
         return Timing(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 

@@ -102,5 +102,5 @@ class Recovery:
     async def _reset(self, job: str) -> None:
         try:
             await self._host.deliver("buffer", 0, "coordinate", job, "reset", NEVER)
-        except (DistinputError, Gone):
+        except DistinputError, Gone:
             return  # The job has been closed or has failed, so there is nothing to start again.

@@ -52,7 +52,7 @@ class Schedule:
     last_exit: Exit | None = None
 
     @classmethod
-    def of(cls, job: Job, copy: bytes | None) -> "Schedule":
+    def of(cls, job: Job, copy: bytes | None) -> Schedule:
         """From the driver's `copy`, which it has once the schedule has changed."""
         if copy:
             return pickle.loads(copy)

@@ -34,7 +34,7 @@ _PARK_BYTES = 100_000  # Ray sends a smaller result inside its reply anyway.
 
 Outcome = tuple[Any, float]  # a function's result, and the seconds of work that it took
 
-_context: "ReplicaContext | None" = None
+_context: ReplicaContext | None = None
 
 
 class ReplicaContext:

@@ -13,7 +13,7 @@ class Failed(NamedTuple):
     error: Exception
 
     @classmethod
-    def of(cls, error: BaseException, where: str) -> "Failed":
+    def of(cls, error: BaseException, where: str) -> Failed:
         """A copy of `error` that survives pickling, with its traceback as a note."""
         copy: Exception = DistinputError(f"{type(error).__name__}: {error}")
         # Any other kind would end the caller's process, or its loop.

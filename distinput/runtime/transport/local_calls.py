@@ -29,7 +29,7 @@ _SEND_SECONDS = 0.1  # A call that is cut short does not unpickle, so it is safe
 _READ_BYTES = 1 << 16
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
-_actor_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_actor_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class ConnectionLost(ActorUnavailableError):
@@ -80,7 +80,7 @@ class LocalCall:
         weakref.finalize(self, connection.close).atexit = False
 
     @classmethod
-    def send(cls, name: str, secret: bytes, method: str, arguments: tuple[Any, ...]) -> "LocalCall | None":
+    def send(cls, name: str, secret: bytes, method: str, arguments: tuple[Any, ...]) -> LocalCall | None:
         """`None` if the actor is not here or not reading, or the call is no `small_pickle`."""
         if (request := small_pickle((method, arguments))) is None:
             return None
@@ -167,5 +167,5 @@ async def _read_all(connection: socket.socket) -> bytes:
 def _opened(reply: bytes) -> Any:
     try:
         return pickle.loads(reply)
-    except (EOFError, pickle.UnpicklingError):
+    except EOFError, pickle.UnpicklingError:
         raise ConnectionLost from None

@@ -30,8 +30,8 @@ _MIN_SLOTS = 8  # that a pool may have, however many the others hold
 _MAX_MAPPED = 256
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
-_mapped: "weakref.WeakKeyDictionary[mmap.mmap, weakref.finalize]" = weakref.WeakKeyDictionary()
+_slots: weakref.WeakSet[Slot] = weakref.WeakSet()
+_mapped: weakref.WeakKeyDictionary[mmap.mmap, weakref.finalize] = weakref.WeakKeyDictionary()
 
 
 class Copy(bytearray):
