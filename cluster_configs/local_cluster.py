@@ -63,7 +63,7 @@ def up(folder: Path, nodes: int, cpus: int, store_megabytes: int) -> None:
         tear_down(folder)
         raise
     print(f"export RAY_ADDRESS={address} RAY_AUTH_TOKEN_PATH={shlex.quote(str(folder / 'token'))}")
-    print("unset RAY_AUTH_TOKEN RAY_AUTH_MODE")
+    print("export RAY_AUTH_MODE=token; unset RAY_AUTH_TOKEN")  # Older Rays have tokens off by default.
 
 
 def start_node(
@@ -103,7 +103,7 @@ def down(folder: Path) -> None:
     if not (folder / "pids").exists() or folder.stat().st_uid != os.getuid():
         sys.exit(f"{folder} holds no cluster of yours.")
     tear_down(folder)
-    print("unset RAY_ADDRESS RAY_AUTH_TOKEN_PATH")
+    print("unset RAY_ADDRESS RAY_AUTH_TOKEN_PATH RAY_AUTH_MODE")
 
 
 def tear_down(folder: Path) -> None:
