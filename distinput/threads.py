@@ -10,6 +10,8 @@ from types import MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from distinput.locks import Lock
+
 _local = threading.local()
 _locks: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 os.register_at_fork(after_in_child=_locks.clear)  # The threads that hold them are gone there.
@@ -38,7 +40,7 @@ class Consumer:
     """Whoever takes the results of a thread that works ahead. The thread can wait until that is idle."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._signals: SimpleQueue[None] = SimpleQueue()  # A finalizer may use a queue, but not a lock.
         self._is_idle = self._has_left = False
         self._served: Consumer | None = None  # if it works ahead of another in turn
@@ -94,7 +96,7 @@ def consumer_here() -> Consumer | None:
 def lock_for(code: Any) -> AbstractContextManager[Any]:
     """The same lock for all who call a function, or index a sequence, for as long as any holds on to both."""
     key = (id(code.__self__), id(code.__func__)) if isinstance(code, MethodType) else id(code)
-    return _locks.setdefault(key, threading.RLock())
+    return _locks.setdefault(key, Lock())
 
 
 def usable_cores() -> int:

@@ -3,7 +3,6 @@
 import base64
 import mmap
 import re
-import threading
 import zlib
 from collections import OrderedDict
 from contextlib import suppress
@@ -16,6 +15,7 @@ from distinput.formats.base import BadRecord, Misread
 from distinput.formats.io.files import File
 from distinput.formats.kinds import PARQUET, naming_other_kinds
 from distinput.formats.parquet_schema import RAY_PREFIX
+from distinput.locks import Lock
 
 MAX_FOOTER_BYTES = 256 << 20
 CACHE_BYTES = 32 << 20  # as stored; a parsed footer is a few times larger
@@ -137,7 +137,7 @@ class _Cache:
     def __init__(self) -> None:
         self._footers: OrderedDict[tuple[File, FooterKey], Footer] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def get(self, file: File, key: FooterKey) -> Footer | None:
         with self._lock:

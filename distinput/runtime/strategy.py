@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from distinput.errors import DistinputError, check_int
+from distinput.locks import Lock
 from distinput.nest import Nest
 from distinput.pipeline.dataset import Dataset
 from distinput.runtime import jobs
@@ -180,7 +181,7 @@ class _Closer:
 
     def __init__(self, undo: ExitStack):
         self._undo = undo
-        self._lock = threading.RLock()
+        self._lock = Lock()
         atexit.register(self.close)
 
     def close(self) -> None:

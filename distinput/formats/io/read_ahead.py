@@ -5,7 +5,6 @@ order in which they were made. Active ones share a budget evenly, each as a wind
 """
 
 import os
-import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from distinput.formats.io.streams import StoredStream
+from distinput.locks import Lock
 
 if TYPE_CHECKING:
     from distinput.formats.io.files import File
@@ -35,7 +35,7 @@ class _Ledger:
     """What this process expects. It holds nothing alive: dropping an expectation is what ends it."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.held = 0
         self.by_file: weakref.WeakValueDictionary[Any, weakref.WeakSet[Expectation]]
         self.by_file = weakref.WeakValueDictionary()

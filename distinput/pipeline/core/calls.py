@@ -1,6 +1,5 @@
 """Calling user functions, so that what they raise becomes a `Failure` in the element's place."""
 
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distinput import nest
+from distinput.locks import Lock
 from distinput.nest import Nest
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table, join, slice_rows
@@ -85,7 +85,7 @@ def _in_threads(
     fn: Fn, elements: list[Any], fail: Fn, watch: Watch, caller: Caller, threads: int
 ) -> list[Any]:
     """The threads share a counter, since a future for each element costs more than many functions do."""
-    results, finished, lock = list(elements), list[Any](), threading.Lock()
+    results, finished, lock = list(elements), list[Any](), Lock()
     begun, stop = 0, len(elements)
 
     def drain() -> None:

@@ -1,6 +1,5 @@
 """Keeping a pipeline's elements in memory, each computed when it is first asked for."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distinput import nest
+from distinput.locks import Lock
 from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import (
     Block,
@@ -49,7 +49,7 @@ class Page:
         self._pieces: list[Concrete] = []
         self._slots = np.full(len(block), -1)  # in the pieces laid end to end
         self._stored = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -159,7 +159,7 @@ class Store:
         self._cursor: Cursor | None = None
         self._mark: Mark | None = None
         self._meter: Meter | None = None  # of the run that began to fill it
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def may_hold_draws(self) -> bool:

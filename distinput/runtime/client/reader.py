@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import threading
 import weakref
 from contextlib import suppress
 from operator import length_hint
@@ -11,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from distinput.errors import DistinputError, StallError
+from distinput.locks import Lock
 from distinput.pipeline.core.checkpoint import Position
 from distinput.runtime.client import diagnosis
 from distinput.runtime.client.assembly import Assignment, Segment
@@ -23,7 +23,7 @@ from distinput.threads import receive
 logger = logging.getLogger("distinput")
 
 _readings: weakref.WeakSet[Reading] = weakref.WeakSet()
-_readings_lock = threading.RLock()
+_readings_lock = Lock()
 all_reduce_seconds = [0.0]  # that this process has waited for other replicas
 
 
@@ -46,7 +46,7 @@ class Reading:
         self._waited = 0.0
         self._reached: Position | None = None  # once it has left: its last step, even at the epoch's end
         self._reported = Timing()
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self.prefetcher = Prefetcher(assignment, self.unreported)
         self.prefetcher.thread.start()
         with _readings_lock:

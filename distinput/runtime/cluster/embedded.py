@@ -15,7 +15,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from distinput.errors import DistinputError, StallError
+from distinput.locks import Lock
 from distinput.runtime.cluster import ray_private
 from distinput.runtime.cluster.keeper import keep
 
@@ -59,7 +59,7 @@ class Address:
         return is_loopback(_host(self.gcs))
 
 
-_lock = threading.RLock()
+_lock = Lock()
 _holders = 0
 _teardown = ExitStack()  # Undoes what this module did; empty under a Ray that the user connected.
 
@@ -255,7 +255,7 @@ def _await_prints(folder: Path) -> None:
 
 def _forget_in_forked_child() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = Lock()
     _teardown.pop_all()
 
 
