@@ -6,12 +6,15 @@ import random
 import site
 import sys
 import sysconfig
-from types import ModuleType
+from annotationlib import ForwardRef
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import ray
 from ray import cloudpickle
+
+from distinput import annotations
 
 MAIN = ("__main__", "__mp_main__")  # The second is the main script's name in a spawned process.
 _LIBRARIES = tuple(
@@ -53,6 +56,16 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _reduce_function(pickler: Any, function: FunctionType) -> Any:
+    annotations.make_picklable(function)
+    return _reduce_by_value(pickler, function)
+
+
+def _reduce_forward_reference(reference: ForwardRef) -> Any:
+    """As a dataclass has for a name that is not imported. It would take its module's globals along."""
+    return functools.partial(ForwardRef, module=reference.__forward_module__), (reference.__forward_arg__,)
+
+
 def _reduce_generator(generator: Any) -> Any:
     """`from random import choice` gives a method of the global generator, of which a copy is never seeded."""
     if generator is _global_generator(type(generator)):
@@ -65,8 +78,11 @@ def _global_generator(kind: type) -> Any:
     return method.__self__
 
 
+_reduce_by_value = cloudpickle.CloudPickler._dynamic_function_reduce
+cloudpickle.CloudPickler._dynamic_function_reduce = _reduce_function  # type: ignore[assignment, method-assign]
 CachedFunction = type(functools.cache(id))
 cloudpickle.CloudPickler.dispatch[CachedFunction] = _reduce_cached
+cloudpickle.CloudPickler.dispatch[ForwardRef] = _reduce_forward_reference
 for _kind in random.Random, np.random.RandomState:
     cloudpickle.CloudPickler.dispatch[_kind] = _reduce_generator
 

@@ -1,12 +1,14 @@
 """User code sees the caller's environment, folder, path and modules, wherever it runs."""
 
 import copy
+import dataclasses
 import functools
 import importlib
 import os
 import pickle
 import sys
 import textwrap
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
@@ -14,6 +16,9 @@ import pytest
 import distinput as di
 from distinput.runtime.plain_data import fingerprint
 from distinput.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from decimal import Decimal
 
 MODULE = """
     import dataclasses, threading
@@ -176,6 +181,23 @@ def test_replicas_take_up_changes_and_keep_their_own_state(strategy, write_modul
     module.size = 384
     monkeypatch.setenv("SCALE", "3")
     assert strategy.run(lambda: (module.size, module.calls, os.environ["SCALE"])).values == ((384, [1], "3"),)
+
+
+def test_annotations_may_name_what_is_never_imported(strategy):
+    calls = []
+
+    @dataclasses.dataclass
+    class Row:
+        number: Decimal
+
+    def count(number: Decimal) -> Decimal:
+        calls.append(number)
+        return Row(len(calls)).number
+
+    dataset = di.Dataset.range(1).map(count)
+    assert dataset.element_spec is not None and not calls  # It tries a copy of the function.
+    with strategy.distribute_dataset(dataset) as dist:
+        assert list(dist.replica(0)) == [1]
 
 
 def test_a_cached_function_that_cannot_be_imported(strategy):

@@ -5,10 +5,12 @@ A dataset that opens a file on first use could not be sent to a worker once it h
 
 import io
 import pickle
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
+from distinput import annotations
 from distinput.pipeline.core.node import Node
 from distinput.pipeline.core.seeds import runs_user_code
 
@@ -34,6 +36,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         kind = type(value)
+        if kind is FunctionType:
+            annotations.make_picklable(value)
         if kind in (list, tuple, dict, set, frozenset, bytes, str):
             is_shared = len(value) > _LARGE
         elif issubclass(kind, Node):
