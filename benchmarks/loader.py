@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.isolate import FAILED, isolated
 from benchmarks.make_data import make_data
 from benchmarks.markdown import number, times
-from benchmarks.peers import augment_by_pillow
+from benchmarks.peers import LOADER_OPTIONS, augment_by_pillow
 from benchmarks.settings import WORKERS, Settings
 from benchmarks.timing import examples_per_second, loop_over
 from benchmarks.workloads import SIDE, Workload
@@ -62,8 +62,9 @@ def figures_of(module: str, names: list[str], settings: Settings) -> dict[str, f
     import psutil
 
     def loader_of(kind: str) -> Any:
-        options = {"shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
-        return import_module(module).DataLoader(Samples(kind, settings), _BATCH, **options)
+        return import_module(module).DataLoader(
+            Samples(kind, settings), _BATCH, shuffle=True, **LOADER_OPTIONS
+        )
 
     process, loader = psutil.Process(), loader_of("JPEG samples")
     next(batches := iter(loader))

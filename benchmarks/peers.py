@@ -31,6 +31,8 @@ from benchmarks.workloads import (
     tokenize,
 )
 
+# torch's workers start soonest, and take least memory, when they are forked.
+LOADER_OPTIONS = {"num_workers": WORKERS, "persistent_workers": True, "multiprocessing_context": "fork"}
 _CARRIED = ("steps", "arrays", "table", "text", "images", "cloud-table")  # what `Workload.by_hand` has
 
 
@@ -43,7 +45,7 @@ def torch_loader(workload: Workload) -> Epoch:
             worker: Any = get_worker_info()
             return workload.by_hand(worker.id)
 
-    loader = partial(DataLoader, num_workers=WORKERS, persistent_workers=True)
+    loader = partial(DataLoader, **LOADER_OPTIONS)
     match workload.name:
         case "photos" | "cloud-photos":
             from webdataset import WebDataset
