@@ -70,7 +70,7 @@ class Dealer:
             context = context._replace(global_seed=of_shard(context.global_seed, route.shard))
         mark = position.mark(0 if route.method.one_sequence else route.shard, element)
         cursor = Cursor(self.plan, context, mark, self._scale(exchange))
-        snapshot, unit = None, route.period_elements
+        snapshot, unit, start_element = None, route.period_elements, element
         while cursor.fill(1):
             # Workers read on only when they have dealt the same elements, or one could wait for ever for
             # another that has no room left. So `least` is the same on all.
@@ -84,6 +84,10 @@ class Dealer:
                 numbers, block = numbers[owned], block.take(owned)
             element += -(-count // unit) * unit
             if not len(numbers):
+                # The steps before its first turn must not wait for it. If one of them fails, the worker
+                # that leaves takes its tasks along, and the turn never comes.
+                if first == start_element:
+                    yield Dealing(snapshot, [], route.step_of(element))
                 continue
             start = perf_counter()
             for last, values, failed in self._chunks(block, numbers, position.step, threads, context):

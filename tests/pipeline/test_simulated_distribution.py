@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 from itertools import islice
 from unittest import mock
 
@@ -15,6 +16,7 @@ from pipelines import (
     batched_recipes,
     build,
     extend,
+    fail_on_multiple,
     plain,
     read_numbers,
     recipes,
@@ -131,6 +133,23 @@ def test_a_failure_is_raised_after_the_same_steps(text_folder, recipe, size, top
     assert ("failed" in expected) == any(x % 11 == 0 for x in numbers)
     with odd_blocks(seed):
         assert run() == expected
+
+
+@pytest.mark.parametrize("topology", [(1, 4), (2, 5), (2, 7)], ids=str)
+@pytest.mark.parametrize("first", [0, 4])
+def test_a_failure_before_a_workers_first_turn_is_raised(topology, first):
+    """The worker that fails owns tasks that lie between the failure and that turn, and never runs them."""
+    numbers = D.range(1, 200).filter(bool).map(partial(fail_on_multiple, 10 * first + 11))
+    with (
+        mock.patch.object(Pace, "count", lambda self, multiple=1: 1),
+        mock.patch.object(cursor, "_MERGE_SECONDS", 0),
+    ):
+        simulation = Simulation(numbers.batch(10), *topology, budget=0)
+        state = next(islice(simulation.steps(), first - 1, None)).state if first else None
+        steps = simulation.steps(state)
+        assert joined(next(steps)) == list(range(10 * first + 1, 10 * first + 11))
+        with pytest.raises(di.DataError, match="bad example"):
+            next(steps)
 
 
 def test_a_checkpoint_just_after_a_restore_covers_the_batches_of_other_shards():
