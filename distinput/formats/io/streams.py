@@ -7,7 +7,6 @@ import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
-from compression import zstd
 from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
@@ -146,6 +145,8 @@ def _joined_streams(new_decompressor: Callable[[], Any], source: IO[bytes]) -> I
 
 
 def _zstd_decompressor() -> Any:
+    from compression import zstd  # A Python may be built without it.
+
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
     return zstd.ZstdDecompressor(options=options)
 

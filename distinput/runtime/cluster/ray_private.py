@@ -4,7 +4,6 @@ Ray is imported late, so that the driver and the keeper load it side by side.
 """
 
 import importlib
-import importlib.metadata
 import logging
 import os
 import secrets
