@@ -53,7 +53,8 @@ endif
 	@touch $@
 
 $(BIN)/pip:
-	@$(PYTHON) -c '' || { echo "Python $(PYTHON_VERSION) is needed: install it, or set PYTHON."; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || \
+		{ echo "Python $(PYTHON_VERSION) is needed: install it, or set PYTHON."; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/example.installed: pyproject.toml | $(BIN)/pip
