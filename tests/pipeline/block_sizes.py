@@ -40,6 +40,15 @@ def odd_blocks(seed):
         yield
 
 
+@contextmanager
+def one_row_blocks():
+    with (
+        mock.patch.object(cursor.Pace, "count", lambda self, multiple=1: 1),
+        mock.patch.object(cursor, "_MERGE_SECONDS", 0),
+    ):
+        yield
+
+
 def outcomes(iterator):
     """Each element as plain data, or the first line of the error raised in its place."""
     while True:

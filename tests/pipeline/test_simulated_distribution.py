@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from block_sizes import odd_blocks
+from block_sizes import odd_blocks, one_row_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pipelines import (
@@ -140,10 +140,7 @@ def test_a_failure_is_raised_after_the_same_steps(text_folder, recipe, size, top
 def test_a_failure_before_a_workers_first_turn_is_raised(topology, first):
     """The worker that fails owns tasks that lie between the failure and that turn, and never runs them."""
     numbers = D.range(1, 200).filter(bool).map(partial(fail_on_multiple, 10 * first + 11))
-    with (
-        mock.patch.object(Pace, "count", lambda self, multiple=1: 1),
-        mock.patch.object(cursor, "_MERGE_SECONDS", 0),
-    ):
+    with one_row_blocks():
         simulation = Simulation(numbers.batch(10), *topology, budget=0)
         state = next(islice(simulation.steps(), first - 1, None)).state if first else None
         steps = simulation.steps(state)
@@ -154,10 +151,7 @@ def test_a_failure_before_a_workers_first_turn_is_raised(topology, first):
 
 def test_a_checkpoint_just_after_a_restore_covers_the_batches_of_other_shards():
     simulation = Simulation(D.from_generator(lambda: range(20)).batch(2), 1, 4)
-    with (
-        mock.patch.object(Pace, "count", lambda self, multiple=1: 1),
-        mock.patch.object(cursor, "_MERGE_SECONDS", 0),
-    ):
+    with one_row_blocks():
         state = next(simulation.steps(next(simulation.steps()).state)).state
         assert np.concatenate(simulation.values(state)).tolist() == list(range(4, 20))
 
