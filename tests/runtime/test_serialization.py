@@ -1,5 +1,8 @@
 """Values on their way through shared memory."""
 
+import tracemalloc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -33,3 +36,20 @@ def test_unusual_tensors_keep_what_makes_them_so():
     got, _ = through_memory(*plain, torch.ones(2, requires_grad=True), torch.eye(2).to_sparse())
     assert all(map(torch.equal, got, plain, strict=False))
     assert got[3].requires_grad and got[4].is_sparse
+
+
+def test_encoded_files_are_copied_out_once():
+    files = np.array([bytes([number]) * 50_000 for number in range(40)], object).reshape(20, 2)
+    sent = {"bytes": files, "names": np.array(["é", "\ud800", ""], object), "labels": np.arange(20)}
+    pool = SlotPool(0, "", 1, 1 << 20)
+    memory = open_region(*pack([Values(sent)], pool.allocate), list)
+    tracemalloc.start()
+    try:
+        [got] = unpack(memory)
+        assert tracemalloc.get_traced_memory()[1] < 1.1 * len(memory)
+    finally:
+        tracemalloc.stop()
+    assert all(np.array_equal(got[name], sent[name]) for name in sent)
+    mapping = weakref.ref(memory)
+    del memory
+    assert mapping() is None  # No value keeps the slot in use.

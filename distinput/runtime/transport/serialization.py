@@ -81,11 +81,12 @@ def _reduce(array: np.ndarray) -> Any:
     pickler = pickle.Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     pickler.fast = True  # Noting each string, in case it comes again, takes most of the time.
     pickler.dump(items)
-    return _texts, (stream.getvalue(), array.shape)
+    # An array lies beside the outer pickle, where it is read without a copy.
+    return _texts, (np.frombuffer(stream.getvalue(), np.uint8), array.shape)
 
 
-def _texts(pickled: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    return objects(pickle.loads(pickled)).reshape(shape)
+def _texts(pickled: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return objects(pickle.loads(pickled.data)).reshape(shape)
 
 
 class _Pickler(Pickler):
