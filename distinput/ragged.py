@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_LONG_SPAN = 192  # From here on, slicing each span is quicker than indexing each item.
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
@@ -49,7 +51,7 @@ class Ragged:
             return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
         starts = self.offsets[:-1][rows]
         lengths = self.offsets[1:][rows] - starts
-        return Ragged(self.values.take(spans(starts, lengths), axis=0), offsets_of(lengths))
+        return take_spans(self.values, starts, lengths)
 
     def copy(self) -> Ragged:
         return Ragged(self.values.copy(), self.offsets.copy())
@@ -71,3 +73,14 @@ def spans(starts: np.ndarray, lengths: np.ndarray, step: int = 1) -> np.ndarray:
         offsets *= step
     positions += (starts - offsets[:-1]).repeat(lengths)
     return positions
+
+
+def take_spans(values: Any, starts: np.ndarray, lengths: np.ndarray) -> Ragged:
+    """A copy of so many of `values` from each start, as a row each."""
+    offsets = offsets_of(lengths)
+    if isinstance(values, np.ndarray) and offsets[-1] > _LONG_SPAN * len(lengths):
+        edges = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return Ragged(
+            np.concatenate([values[start:stop] for start, stop in edges], dtype=values.dtype), offsets
+        )
+    return Ragged(values.take(spans(starts, lengths), axis=0), offsets)

@@ -23,10 +23,10 @@ from distinput.pipeline.core import columns
 from distinput.pipeline.core.blocks import Concrete, Rows, Table
 from distinput.pipeline.core.columns import Index, as_selection
 from distinput.pipeline.core.origins import Loss, Origins, Place
-from distinput.ragged import Ragged, offsets_of
+from distinput.ragged import Ragged, offsets_of, take_spans
 from distinput.tensors import reduce_tensor, tensor_type
 
-_LONG_CELL_BYTES = 64  # From here on, slicing each cell is quicker than indexing each byte.
+_LONG_TEXT = 256  # Longer texts are not joined: one emoji would widen every character of all.
 
 
 class Column(NamedTuple):
@@ -41,8 +41,6 @@ class Column(NamedTuple):
         data = self.data
         if isinstance(data, list):
             return Column(self.read, [column.take(index) for column in data])
-        if isinstance(data, Ragged) and data.values.nbytes > _LONG_CELL_BYTES * len(data):
-            return Column(self.read, _ragged([data.values[a:b] for a, b in _edges(data, index)]))
         return Column(self.read, data[as_selection(index)])
 
 
@@ -123,6 +121,8 @@ def _of_values(values: Sequence[Any] | Lines) -> Column:
     kind: Any = type(first) if len(set(map(type, values))) == 1 else object
     if kind is str:
         with suppress(UnicodeEncodeError):  # half a surrogate pair
+            if sum(map(len, values)) > _LONG_TEXT * len(values):
+                return Column(_long_texts, _joined(list(map(str.encode, values))))
             if len((column := _of_text("\0".join([*values, ""]), "\0")).data) == len(values):
                 return column
     elif kind is bytes:
@@ -135,7 +135,7 @@ def _of_values(values: Sequence[Any] | Lines) -> Column:
     elif kind is np.ndarray:
         alike = len({(each.dtype, each.ndim, each.shape[1:]) for each in values}) == 1
         if alike and first.ndim and columns.is_numeric(first):
-            return Column(_arrays, _ragged(values))
+            return Column(_arrays, Ragged(np.concatenate(values), _offsets(values)))
     elif kind is tuple and first and len(set(map(len, values))) == 1:
         return Column(_tuples, list(map(_of_values, zip(*values, strict=True))))
     elif kind is dict and first and len(set(map(tuple, values))) == 1:
@@ -154,10 +154,6 @@ def _of_text(text: str, end: str) -> Column:
 
 def _joined(blobs: Sequence[bytes]) -> Ragged:
     return Ragged(np.frombuffer(b"".join(blobs), np.uint8), _offsets(blobs))
-
-
-def _ragged(arrays: Sequence[np.ndarray]) -> Ragged:
-    return Ragged(np.concatenate(arrays), _offsets(arrays))
 
 
 def _offsets(cells: Sequence[Any]) -> np.ndarray:
@@ -180,8 +176,13 @@ def _texts(end: str, cells: Ragged, index: Index) -> list[str]:
     starts, stops = cells.offsets[:-1][rows], cells.offsets[1:][rows]
     edges = np.ones(len(starts) + 1, bool)
     edges[1:-1] = starts[1:] != stops[:-1]
-    runs = map(slice, starts[edges[:-1]].tolist(), stops[edges[1:]].tolist(), strict=True)
-    return b"".join(map(cells.values.data.__getitem__, runs)).decode().split(end)[:-1]
+    starts, stops = starts[edges[:-1]], stops[edges[1:]]
+    return str(take_spans(cells.values, starts, stops - starts).values.data, "utf-8").split(end)[:-1]
+
+
+def _long_texts(cells: Ragged, index: Index) -> list[str]:
+    memory = cells.values.data
+    return [str(memory[start:stop], "utf-8") for start, stop in _edges(cells, index)]
 
 
 def _numbers(array: np.ndarray, index: Index) -> list[Any]:

@@ -41,3 +41,19 @@ def test_rows_of_several_arrays_are_those_of_the_arrays_joined(lengths, chance):
     copy_all(zip(gathers, outs := [np.empty(each.shape, each.dtype) for each in gathers], strict=True))
     for gather, out, rows in zip(gathers, outs, expected, strict=True):
         assert np.array_equal(out, rows) and np.array_equal(gather.array(), rows)
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, 5, 700]), min_size=1, max_size=6),
+    st.sampled_from(["u1", ">i4", "O"]),
+    st.sampled_from([(), (2,)]),
+    st.data(),
+)
+def test_ragged_rows_of_any_length_are_picked_as_copies(lengths, dtype, shape, data):
+    values = np.random.default_rng(0).integers(0, 256, (sum(lengths), *shape)).astype(dtype)
+    ragged = di.Ragged(values, np.cumsum([0, *lengths]))
+    rows = data.draw(st.lists(st.integers(-len(lengths), len(lengths) - 1), max_size=6))
+    picked = ragged[np.array(rows, int)]
+    assert [row.tolist() for row in picked] == [ragged[row].tolist() for row in rows]
+    assert (picked.dtype, picked.shape[2:]) == (values.dtype, shape)
+    assert not np.shares_memory(picked.values, values)

@@ -24,7 +24,7 @@ from distinput.pipeline.core.gathers import LARGE_ROW_BYTES, to_gather
 from distinput.pipeline.core.limit import Limit
 from distinput.pipeline.core.memory import size_of_all, size_of_rows
 from distinput.pipeline.core.origins import Failure, IndexedOrigins, Origins, gravest
-from distinput.ragged import Ragged, offsets_of, spans
+from distinput.ragged import Ragged, offsets_of, take_spans
 from distinput.values import rows_in
 
 NO_AXIS = -1  # in `sizes`: the element has no batch axis
@@ -246,10 +246,9 @@ class Table(Concrete):
         if not all(isinstance(column, Ragged) for column in nest.leaves(self.data)):
             return super().cut(elements, starts, stops)
         rows, lengths = select(self.index, elements), stops - starts
-        offsets = offsets_of(lengths)
 
         def pieces(column: Ragged) -> Ragged:
-            return Ragged(column.values.take(spans(column.offsets[rows] + starts, lengths), axis=0), offsets)
+            return take_spans(column.values, column.offsets[rows] + starts, lengths)
 
         origins = self.origins.take(elements).shifted(starts)
         return Table(nest.map_leaves(pieces, self.data), range(len(rows)), origins)
