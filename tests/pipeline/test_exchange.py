@@ -1,6 +1,7 @@
 """What passes between workers: rows of every type, failures, and as few bytes as will do."""
 
 import dataclasses
+import gzip
 import pickle
 import weakref
 from collections import OrderedDict, namedtuple
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from simulation import Simulation
@@ -19,6 +20,7 @@ import distinput as di
 from distinput.formats.parquet import ParquetFormat
 from distinput.pipeline.core.blocks import Rows
 from distinput.pipeline.core.origins import nowhere
+from distinput.sharding import exchange
 from distinput.sharding.board import Board, Sync
 from distinput.sharding.encoding import encode
 from distinput.sharding.exchanged import Stored
@@ -57,6 +59,15 @@ def test_any_rows_come_back_as_they_were(rows, data):
     expected = repr([pickle.loads(pickle.dumps(rows[row], 5)) for row in index])
     assert repr(part.decode(index, nowhere(len(index))).values()) == expected
     assert repr(part.take(index).decode(range(len(index)), nowhere(len(index))).values()) == expected
+
+
+@given(st.lists(st.tuples(st.text("a\0\né😀\ud800"), st.sampled_from([1, 300])), min_size=1), st.data())
+def test_texts_of_any_length_come_back_as_they_were(pieces, data):
+    texts = [text * times for text, times in pieces]
+    index = np.array(data.draw(st.lists(st.integers(0, len(texts) - 1), min_size=1)))
+    part, origins = encode(Rows(texts, nowhere(len(texts)))), nowhere(len(index))
+    assert part.decode(index, origins).values() == [texts[row] for row in index]
+    assert part.take(index).decode(range(len(index)), origins).values() == [texts[row] for row in index]
 
 
 def test_a_function_gets_the_types_that_the_one_before_returned():
@@ -175,3 +186,33 @@ def test_a_cache_gives_back_the_types_that_it_was_given(make):
     for _ in range(2):
         assert np.concatenate(list(described)).tolist() == expected
         assert np.concatenate(simulation.values()).tolist() == expected
+
+
+@given(st.lists(st.lists(st.sampled_from("aaaaalfx"), max_size=3), min_size=2, max_size=70), st.data())
+@settings(max_examples=25)
+def test_short_files_give_the_same_stream_and_resume_on_workers(tmp_path_factory, files, data):
+    lines = {"a": '{"v": [1]}', "l": '{"v": [1, 2]}', "f": '{"v": [0.5], "w": null}', "x": "{"}
+    folder = tmp_path_factory.mktemp("short")
+    for number, kinds in enumerate([["a"], *files]):
+        (folder / f"{number:03}.jsonl").write_text("".join(f"{lines[kind]}\n" for kind in kinds))
+    rows = D.from_jsonl(folder).ignore_errors(1000)
+    dataset = (rows.shuffle(5, seed=0) if data.draw(st.booleans()) else rows).map(repr).batch(3)
+    expected = [batch.tolist() for batch in dataset]
+    steps = list((simulation := Simulation(dataset, 2, 2)).steps())
+    assert [[row for rows in step.values if rows is not None for row in rows] for step in steps] == expected
+    at = data.draw(st.integers(0, len(steps) - 1))
+    assert [row for rows in simulation.values(steps[at].state) for row in rows] == [
+        row for batch in expected[at + 1 :] for row in batch
+    ]
+
+
+@pytest.mark.parametrize(
+    "line, least, most", [(b"short\n", 1, 4), (b"a" * 400_000 + b"\n", 30, 40)], ids=["short", "long"]
+)
+def test_short_files_share_parts_unless_they_expand(tmp_path, monkeypatch, line, least, most):
+    for number in range(100):
+        (tmp_path / f"{number}.txt.gz").write_bytes(gzip.compress(line))
+    written = []
+    monkeypatch.setattr(exchange, "encode", lambda block: written.append(len(block)) or encode(block))
+    assert sum(map(len, Simulation(D.from_text(tmp_path).map(len).batch(10), 2, 2).values())) == 100
+    assert sum(written) == 100 and least <= len(written) <= most

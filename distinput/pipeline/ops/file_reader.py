@@ -13,6 +13,7 @@ import numpy as np
 from distinput.formats.base import BadRecord, Format, Lines, Records, is_damage
 from distinput.formats.io.files import File
 from distinput.pipeline.core.blocks import Block, Rows, Table
+from distinput.pipeline.core.bundles import bundled, unbundled
 from distinput.pipeline.core.cursor import Mark
 from distinput.pipeline.core.exchange import Part
 from distinput.pipeline.core.json_batches import outline_of
@@ -22,7 +23,7 @@ from distinput.pipeline.core.tasks import compact, share_of
 from distinput.pipeline.ops.pieces import Piece, cut
 from distinput.pipeline.ops.sources import place_of
 
-_TASK_PIECES = 16
+_TASK_PIECES = 64
 _RANGE_BYTES = 4 << 20  # of a long file, for each task
 _AHEAD_BYTES = 128 << 20  # once decoded, which is often twice what the store has in flight
 _AHEAD_PIECES = 64
@@ -115,7 +116,7 @@ class FileReader:
                 parts = context.exchange.submit(
                     self._format.name, partial(self._begin, group), weight=weight + 1
                 )
-                pending.append((group, _Task(parts)))
+                pending.append((group, _Task(parts if len(group) == 1 else unbundled(parts))))
                 count, nbytes = count + len(group), nbytes + weight
             if not pending:
                 return
@@ -164,12 +165,14 @@ class FileReader:
             else self._format.expect(self._files[each.file], each.start, each.stop)
             for each in group
         )
-        return self._parts(group, expected)
+        parts = self._parts(group, expected)
+        return parts if len(group) == 1 else bundled(parts, self._format.block_bytes)
 
     def _parts(self, group: list[Piece], expected: deque[object]) -> Iterator[Part]:
         meter = self._context.meter
+        passes_on = self._context.exchange.size > 1 and len(group) == 1
         for number, piece in enumerate(group):
-            parts, path = self._read(number, piece), self._files[piece.file].path
+            parts, path = self._read(number, piece, passes_on), self._files[piece.file].path
             while True:
                 if meter.file != path:
                     meter.opening(path)
@@ -180,7 +183,8 @@ class FileReader:
                 yield part
             expected.popleft()
 
-    def _read(self, number: int, piece: Piece) -> Iterator[Part]:
+    def _read(self, number: int, piece: Piece, passes_on: bool) -> Iterator[Part]:
+        """With `passes_on`, the parts go to the exchange as they are, so lines need no splitting."""
         format, file, place = self._format, self._files[piece.file], self._place(piece)
 
         def failed(error: Exception, loss: Loss) -> Part:
@@ -195,7 +199,7 @@ class FileReader:
                 if isinstance(read, Records):
                     block: Block = Table(read.data, range(len(read.positions)), nowhere(0))
                     if isinstance(read.data, Lines):
-                        lines: Any = read.data if self._context.exchange.size > 1 else list(read.data)
+                        lines: Any = read.data if passes_on else list(read.data)
                         block = Rows(lines, nowhere(0))
                     elif isinstance(read.data, list):
                         block = Rows(read.data, nowhere(0), raw=self._ragged is not None, ragged=self._ragged)

@@ -1,0 +1,37 @@
+"""A task's small parts as one, since each part costs every worker more than reading a short file does."""
+
+from collections.abc import Iterator
+from typing import cast
+
+from distinput.pipeline.core.blocks import Block, Concrete, join
+from distinput.pipeline.core.exchange import Part
+
+
+def bundled(parts: Iterator[Part], most_bytes: int) -> Iterator[Part]:
+    """Each of `parts` must have a block. A bundle's facts are the length and the facts of each."""
+    held, nbytes = list[Part](), 0
+    for part in parts:
+        held.append(part)
+        if (nbytes := nbytes + cast(Block, part.block).nbytes()) >= most_bytes:
+            yield from _joined(held)
+            held, nbytes = [], 0
+    if held:
+        yield from _joined(held)
+
+
+def unbundled(bundles: Iterator[Part]) -> Iterator[Part]:
+    for block, listing, *_ in bundles:
+        stop = 0
+        for length, facts in listing:
+            start, stop = stop, stop + length
+            yield Part(cast(Block, block).take(slice(start, stop)), facts)
+
+
+def _joined(parts: list[Part]) -> Iterator[Part]:
+    """One bundle, or one for each if the blocks are unlike."""
+    blocks = [cast(Block, part.block) for part in parts]
+    listing = [(len(block), part.facts) for block, part in zip(blocks, parts, strict=True)]
+    if not any(block.failures() for block in blocks) and isinstance(block := join(blocks), Concrete):
+        yield Part(block, listing, is_last=parts[-1].is_last)
+    else:
+        yield from (part._replace(facts=[entry]) for part, entry in zip(parts, listing, strict=True))
