@@ -118,7 +118,7 @@ def _start_agent_when_called(listener: socket.socket, command: list[str], raylet
 
 
 def stand_in_environment() -> dict[str, str]:
-    """For a process that workers are forked from: older Rays read these when they are imported.
+    """For a process that workers are forked from: Ray 2.56 reads these when it is imported.
 
     The job's id means none yet, and the raylet ends with this process.
     """
