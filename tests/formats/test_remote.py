@@ -158,6 +158,17 @@ def test_a_throttle_outlasts_the_patience_for_other_failures(store, monkeypatch)
     assert caught.value.errno == errno.EIO
 
 
+def test_requests_begin_short_and_grow(store, small_budgets, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_ledger", read_ahead._Ledger())  # Earlier tests may have left requests.
+    files = remote_files(store, 8, CONTENT[: 64 * KB])
+    _held = [file.expect([(0, None)]) for file in files]
+    assert all(file.read(0, file.size) == CONTENT[: 64 * KB] for file in files)
+    first, last = (
+        [stop - start for key, start, stop in store.ranges if key == name] for name in ("000", "007")
+    )
+    assert first == [8 * KB] * 8 and last == [32 * KB] * 2
+
+
 def test_a_failed_prefetch_is_made_again_when_it_is_read(store):
     store.put("a", CONTENT)
     (file,) = find_files(f"{store.url}/a")

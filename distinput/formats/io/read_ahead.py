@@ -23,6 +23,7 @@ MAX_BYTES = 256 << 20  # in the process, with what suspended iterators hold
 MAX_WINDOW_BYTES = 32 << 20
 MAX_REQUEST_BYTES = 4 << 20
 MIN_REQUEST_BYTES = 64 << 10  # Whatever the budget, an active expectation gets one such request ahead.
+_FIRST_REQUEST_BYTES = 1 << 20
 _MAX_WAITING = 256
 _STALE_BYTES = 3 * MAX_WINDOW_BYTES  # A chunk that goes unused while this much is requested was skipped.
 _MAX_GAP_BYTES = 1 << 20
@@ -54,7 +55,9 @@ class _Ledger:
             if (expectation := self.by_number.get(number)) and not expectation.is_active:
                 # A long one needs only a start, and leaves room for the files that are read beside it.
                 window = MAX_WINDOW_BYTES if expectation.size <= MAX_WINDOW_BYTES else MAX_REQUEST_BYTES
-                expectation.fill(0, min(window, room), MAX_REQUEST_BYTES)
+                # With little under way the reader is about to wait, and short requests end sooner.
+                request_bytes = min(max(self.held // 8, _FIRST_REQUEST_BYTES), MAX_REQUEST_BYTES)
+                expectation.fill(0, min(window, room), request_bytes)
                 if (room := room - expectation.held) <= 0 or self.held >= MAX_BYTES:
                     return
 
