@@ -8,9 +8,10 @@ import asyncio
 import io
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import accumulate, chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ import numpy as np
 from benchmarks.markdown import Figure
 from benchmarks.settings import REPLICAS, WORKERS
 from benchmarks.slow_store import BUCKET, endpoint
-from benchmarks.timing import Epoch, examples_per_second, loop_over
+from benchmarks.timing import Epoch, examples_per_second, loop_over, rows_in
 from benchmarks.workloads import (
     CONTEXT,
     PHOTO_WINDOW,
@@ -75,8 +76,7 @@ def torch_loader(workload: Workload) -> Epoch:
 
 
 def tf_data(workload: Workload) -> Epoch:
-    dataset = _tf_pipeline(workload)
-    return lambda: dataset
+    return _epochs_of(_tf_pipeline(workload), workload)
 
 
 def tf_distribute(workload: Workload) -> Epoch:
@@ -85,7 +85,21 @@ def tf_distribute(workload: Workload) -> Epoch:
     dataset = _tf_pipeline(workload)
     strategy = tf.distribute.MirroredStrategy([f"CPU:{replica}" for replica in range(REPLICAS)])
     steps = strategy.experimental_distribute_dataset(dataset)
-    return lambda: (batch for step in steps for batch in strategy.experimental_local_results(step))
+    return _epochs_of(chain.from_iterable(map(strategy.experimental_local_results, steps)), workload)
+
+
+def _epochs_of(endless: Iterable[Any], workload: Workload) -> Epoch:
+    """An epoch's worth of rows at a time, for loaders that take seconds to begin or end an iterator."""
+    totals, read, wanted = accumulate(map(rows_in, endless)), 0, 0
+
+    def epoch() -> Iterator[range]:
+        nonlocal read, wanted
+        wanted += workload.examples
+        while read < wanted:
+            read = next(totals)
+        yield range(workload.examples)
+
+    return epoch
 
 
 def ray_data(workload: Workload) -> Epoch:
@@ -128,7 +142,8 @@ def grain_loader(workload: Workload) -> Epoch:
             self.share = share
 
         def __iter__(self) -> Any:
-            return BatchIterator(workload.by_hand(self.share.start, self.share.step))
+            epochs = (workload.by_hand(self.share.start, self.share.step) for _ in count())
+            return BatchIterator(chain.from_iterable(epochs))
 
     class BatchIterator(grain.DatasetIterator):
         def __init__(self, batches: Iterator[Any]):
@@ -148,7 +163,7 @@ def grain_loader(workload: Workload) -> Epoch:
         raise NotImplementedError
     flags.FLAGS.mark_as_parsed()
     options = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=4)
-    return lambda: Batches().mp_prefetch(options)
+    return _epochs_of(Batches().mp_prefetch(options), workload)
 
 
 class Peer(NamedTuple):
@@ -252,4 +267,4 @@ def _tf_pipeline(workload: Workload) -> Any:
             dataset = batches.map(lambda records: tf.io.parse_example(records, features), auto)
         case _:
             raise NotImplementedError
-    return dataset.prefetch(auto)
+    return dataset.repeat().prefetch(auto)

@@ -23,7 +23,7 @@ class Definition(NamedTuple):
 
 
 WORKLOADS = {
-    "steps": Definition("", 262_144, 128, ("torch",)),
+    "steps": Definition("", 262_144, 128, ("grain",)),
     "arrays": Definition("arrays", 4096, 128, ("ray.data",)),
     "table": Definition("table", 2_097_152, 4096, ("ray.data",)),
     "text": Definition("text", 1_048_576, 256, ("grain",)),
