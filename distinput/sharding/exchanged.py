@@ -15,9 +15,9 @@ from distinput.pipeline.core.blocks import (
     ROW_BYTES,
     Block,
     Concrete,
-    Joined,
     Table,
     begun,
+    join,
     join_indices,
     join_origins,
 )
@@ -219,7 +219,8 @@ class Exchanged(Block):
             pieces.append(
                 pick.of(opened, origins) if opened else next(fetched).decode(range(len(pick.rows)), origins)
             )
-        return pieces[0] if order is None else Joined(pieces, inverse(order), bounds, self.origins).force()
+        whole = join(pieces).force()
+        return whole if order is None or self._is_ordered else whole.take(inverse(order)).force()
 
     def _rows_by_part(self) -> tuple[np.ndarray | None, list[tuple[Stored, Index]]]:
         """The rows wanted of each part, and unless there is only one, their positions in this block."""
