@@ -18,6 +18,7 @@ from simulation import Simulation
 
 import distinput as di
 from distinput.formats.parquet import ParquetFormat
+from distinput.pipeline.core import bundles
 from distinput.pipeline.core.blocks import Rows
 from distinput.pipeline.core.origins import nowhere
 from distinput.sharding import exchange
@@ -207,12 +208,15 @@ def test_short_files_give_the_same_stream_and_resume_on_workers(tmp_path_factory
 
 
 @pytest.mark.parametrize(
-    "line, least, most", [(b"short\n", 1, 4), (b"a" * 400_000 + b"\n", 30, 40)], ids=["short", "long"]
+    "length, seconds, least, most",
+    [(5, 60, 1, 4), (400_000, 60, 30, 40), (5, 0, 100, 100)],
+    ids=["short", "expanding", "slow"],
 )
-def test_short_files_share_parts_unless_they_expand(tmp_path, monkeypatch, line, least, most):
+def test_only_short_and_quick_files_share_parts(tmp_path, monkeypatch, length, seconds, least, most):
     for number in range(100):
-        (tmp_path / f"{number}.txt.gz").write_bytes(gzip.compress(line))
+        (tmp_path / f"{number}.txt.gz").write_bytes(gzip.compress(b"a" * length + b"\n"))
     written = []
+    monkeypatch.setattr(bundles, "_BUNDLE_SECONDS", seconds)
     monkeypatch.setattr(exchange, "encode", lambda block: written.append(len(block)) or encode(block))
     assert sum(map(len, Simulation(D.from_text(tmp_path).map(len).batch(10), 2, 2).values())) == 100
     assert sum(written) == 100 and least <= len(written) <= most

@@ -1,20 +1,24 @@
 """A task's small parts as one, since each part costs every worker more than reading a short file does."""
 
 from collections.abc import Iterator
+from time import perf_counter
 from typing import cast
 
 from distinput.pipeline.core.blocks import Block, Concrete, join
 from distinput.pipeline.core.exchange import Part
 
+_BUNDLE_SECONDS = 0.02  # Parts that are slow to come must not hold up those before them.
+
 
 def bundled(parts: Iterator[Part], most_bytes: int) -> Iterator[Part]:
     """Each of `parts` must have a block. A bundle's facts are the length and the facts of each."""
-    held, nbytes = list[Part](), 0
+    held, nbytes, began = list[Part](), 0, perf_counter()
     for part in parts:
         held.append(part)
-        if (nbytes := nbytes + cast(Block, part.block).nbytes()) >= most_bytes:
+        nbytes += cast(Block, part.block).nbytes()
+        if nbytes >= most_bytes or perf_counter() - began > _BUNDLE_SECONDS:
             yield from _joined(held)
-            held, nbytes = [], 0
+            held, nbytes, began = [], 0, perf_counter()
     if held:
         yield from _joined(held)
 
