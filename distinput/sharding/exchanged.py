@@ -15,9 +15,9 @@ from distinput.pipeline.core.blocks import (
     ROW_BYTES,
     Block,
     Concrete,
+    Joined,
     Table,
     begun,
-    join,
     join_indices,
     join_origins,
 )
@@ -27,7 +27,6 @@ from distinput.pipeline.core.columns import (
     as_array,
     as_selection,
     grouped,
-    inverse,
     select,
 )
 from distinput.pipeline.core.gathers import JoinedGather, OrderedGather
@@ -213,14 +212,13 @@ class Exchanged(Block):
         ]
         far = [(part.location, pick) for part, pick in picks if not part.open()]
         fetched = iter(rows[0][0].storage.fetch(far) if far else ())
-        pieces = []
+        pieces: list[Block] = []
         for (part, pick), at in zip(picks, places, strict=True):
             origins, opened = self.origins.take(at), part.open()
             pieces.append(
                 pick.of(opened, origins) if opened else next(fetched).decode(range(len(pick.rows)), origins)
             )
-        whole = join(pieces).force()
-        return whole if order is None or self._is_ordered else whole.take(inverse(order)).force()
+        return (pieces[0] if order is None else Joined.of_pieces(pieces, order, self.origins)).force()
 
     def _rows_by_part(self) -> tuple[np.ndarray | None, list[tuple[Stored, Index]]]:
         """The rows wanted of each part, and unless there is only one, their positions in this block."""

@@ -302,6 +302,13 @@ class Joined(Block):
         self._bounds = bounds
         self.origins = origins
 
+    @staticmethod
+    def of_pieces(pieces: list[Block], order: np.ndarray, origins: Origins) -> Joined:
+        """All elements of `pieces`, at the positions `order`, without picking them from each again."""
+        joined = Joined(pieces, inverse(order), offsets_of([len(piece) for piece in pieces]), origins)
+        joined._pieces = order, pieces
+        return joined
+
     def __len__(self) -> int:
         return len(self._index)
 
@@ -331,9 +338,7 @@ class Joined(Block):
             pieces[number], done = pieces[number].advance(left)
             room -= pieces[number].nbytes()
             count = min(count, int(positions[done])) if done < len(positions) else count
-        joined = Joined(pieces, inverse(order), bounds, self.origins)
-        joined._pieces = order, pieces
-        return joined, count
+        return Joined.of_pieces(pieces, order, self.origins), count
 
     def nbytes(self) -> int:
         return sum(piece.nbytes() for piece in self._pieces[1])
