@@ -17,9 +17,13 @@ class Values:
         self.elements = lambda: list(values)
 
 
-def through_memory(*values):
+def packed(*values):
     pool = SlotPool(0, "", 1, 1 << 20)
-    memory = open_region(*pack([Values(*values)], pool.allocate), list)
+    return open_region(*pack([Values(*values)], pool.allocate), list)
+
+
+def through_memory(*values):
+    memory = packed(*values)
     return unpack(memory), np.frombuffer(memory, np.uint8)
 
 
@@ -41,8 +45,7 @@ def test_unusual_tensors_keep_what_makes_them_so():
 def test_encoded_files_are_copied_out_once():
     files = np.array([bytes([number]) * 50_000 for number in range(40)], object).reshape(20, 2)
     sent = {"bytes": files, "names": np.array(["é", "\ud800", ""], object), "labels": np.arange(20)}
-    pool = SlotPool(0, "", 1, 1 << 20)
-    memory = open_region(*pack([Values(sent)], pool.allocate), list)
+    memory = packed(sent)
     tracemalloc.start()
     try:
         [got] = unpack(memory)
